@@ -1,0 +1,57 @@
+// The one door between the stand-in runtime and the simulated chip: run a kernel, get a report.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace ascsim {
+
+// What host tiling may know of a chip.
+struct ChipInfo {
+    const char* socName;      // "Ascend910B1"
+    const char* computeUnit;  // "ascend910b", as OpDef::AICore().AddConfig() spells it
+    uint32_t vectorCores;
+    uint64_t unifiedBufferBytes;  // the true size; CANN reports 256 bytes less to tiling
+    uint64_t l2Bytes;
+    uint64_t systemWorkspaceBytes;
+};
+
+// Throws std::invalid_argument, listing the known chips, for any other name.
+const ChipInfo& FindChip(const std::string& socName);
+
+enum class ArgumentRole { kInput, kOutput, kInPlace, kWorkspace, kTiling };
+
+// One kernel argument, and the only global memory that the kernel may reach through it.
+struct KernelArgument {
+    std::string name;
+    ArgumentRole role;
+    uint8_t* data;  // null for an absent optional operand
+    uint64_t bytes;
+};
+
+// Calls the kernel's entry symbol with one address per argument.
+using KernelEntry = void (*)(uint8_t* const* addresses);
+
+struct KernelLaunch {
+    std::string opType;
+    const ChipInfo* chip;
+    KernelEntry entry;
+    std::vector<KernelArgument> arguments;  // inputs, outputs, workspace (system part first), tiling
+    uint32_t blockDim;
+    uint64_t tilingKey;
+    bool batchMode;  // tiling called SetScheduleMode(1)
+};
+
+// A broken rule of the chip. The message names the kernel's file and line, and the core.
+class KernelFault : public std::runtime_error {
+public:
+    using std::runtime_error::runtime_error;
+};
+
+// Poisons outputs and workspace, then runs the kernel on every core. Throws KernelFault.
+// Safe to call from several threads.
+void RunKernel(const KernelLaunch& launch);
+
+}  // namespace ascsim
