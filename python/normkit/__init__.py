@@ -1,0 +1,13 @@
+"""Fused normalisation operators for Ascend NPUs, used from PyTorch."""
+
+from normkit import nn
+from normkit.backend import use_backend
+from normkit.functional.ada_layer_norm import ada_layer_norm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ada_layer_norm",
+    "nn",
+    "use_backend",
+]

@@ -1,0 +1,54 @@
+"""The accuracy rule that every operator keeps on every backend."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MAGNITUDE_SHARE = 1e-5
+PEER_FACTOR = 4.0
+
+
+@dataclass(frozen=True)
+class Error:
+    """How far a result is from the exact one."""
+
+    largest: float
+    """The largest absolute error."""
+    of_bound: float
+    """The largest error as a share of what the rule allows at that element: 1 or less passes."""
+
+    @property
+    def passed(self) -> bool:
+        return self.of_bound <= 1.0
+
+
+def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None) -> Error:
+    """Judge ``actual`` against ``exact``, the float64 result on the same inputs.
+
+    An element may be off by one rounding to its dtype, plus 1e-5 of the tensor's largest magnitude or
+    four times the largest error of ``peer`` (PyTorch's float32 result), whichever is more. It must be
+    non-finite exactly where the exact result is, or where that overflows the dtype.
+    """
+    if actual.shape != exact.shape:
+        return Error(math.inf, math.inf)
+    if actual.numel() == 0:
+        return Error(0.0, 0.0)
+    limits = torch.finfo(actual.dtype)
+    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    size = _finite_part(exact).abs_()
+    slack = MAGNITUDE_SHARE * size.max().item()
+    if peer is not None:
+        slack = max(slack, PEER_FACTOR * _finite_part(peer.detach().cpu() - exact).abs_().max().item())
+    bound = size.clamp_min_(limits.smallest_normal).mul_(limits.eps / 2).add_(slack)
+    error = (actual - exact).abs_()
+    if not error.max().isfinite():
+        overflows = (exact.abs() + bound > limits.max) & (actual == exact.sign() * math.inf)
+        excused = overflows | ~(exact.isfinite() | actual.isfinite())
+        error = error.masked_fill_(excused, 0.0).nan_to_num_(math.inf, math.inf)
+    return Error(error.max().item(), error.div_(bound).nan_to_num_(0.0, math.inf).max().item())
+
+
+def _finite_part(values: Tensor) -> Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0)

@@ -1,0 +1,72 @@
+"""Which implementation serves CPU tensors, and what happens to an NPU tensor without kernels."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from normkit.cpu import library
+
+BACKENDS = ("cpu", "sim", "reference")
+
+# Process-wide on purpose: autograd may run a backward on another thread.
+_chosen: str | None = None
+_warned_of_fallback = False
+
+
+def _known(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
+    return name
+
+
+def current_backend() -> str:
+    """The backend that CPU tensors use now."""
+    return _chosen or _known(os.environ.get("NORMKIT_BACKEND") or "cpu", "NORMKIT_BACKEND")
+
+
+def backend_status(name: str) -> str | None:
+    """None if the backend (one of BACKENDS, or "npu") can run here, else the reason."""
+    if name in ("npu", "sim"):
+        try:
+            from normkit import aclnn
+        except ImportError as error:
+            return str(error)
+        return aclnn.npu_status() if name == "npu" else aclnn.sim_status()
+    return library.status() if name == "cpu" else None
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run normkit's operators on CPU tensors with "cpu" (the default), "sim" or "reference".
+
+    The choice is process-wide and is read each time an operator runs, so keep ``backward()`` inside
+    the block. It wins over the ``NORMKIT_BACKEND`` environment variable.
+    """
+    global _chosen
+    if reason := backend_status(_known(name, "backend")):
+        raise RuntimeError(f"normkit's {name} backend cannot run: {reason}")
+    previous, _chosen = _chosen, name
+    try:
+        yield
+    finally:
+        _chosen = previous
+
+
+def npu_kernels_usable() -> bool:
+    """Whether NPU tensors get the kernels. If not, say why: once, or as an error under NORMKIT_STRICT."""
+    global _warned_of_fallback
+    reason = backend_status("npu")
+    if reason is None:
+        return True
+    message = f"normkit's NPU kernels cannot run: {reason}"
+    if os.environ.get("NORMKIT_STRICT", "0") not in ("", "0"):
+        raise RuntimeError(f"{message} (NORMKIT_STRICT forbids falling back to plain PyTorch)")
+    if not _warned_of_fallback:
+        _warned_of_fallback = True
+        warnings.warn(
+            f"{message}. Using plain PyTorch operators instead; NORMKIT_STRICT=1 makes this an error.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return False

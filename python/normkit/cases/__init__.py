@@ -1,0 +1,21 @@
+"""The table of cases that `normkit verify`, `bench` and `profile` read."""
+
+from collections.abc import Sequence
+
+from normkit.cases import ada_layer_norm
+from normkit.cases.case import DTYPES, Case, unavoidable_bytes
+
+CASES: tuple[Case, ...] = (*ada_layer_norm.CASES,)
+
+
+def select_cases(names: Sequence[str]) -> list[Case]:
+    """The cases named by "operator" or "operator/variant"; all of them for no name."""
+    for name in names:
+        if not any(name in (case.name, case.operator.name) for case in CASES):
+            variants = [case.name for case in CASES if case.operator.name == name.partition("/")[0]]
+            known = variants or dict.fromkeys(case.operator.name for case in CASES)
+            raise ValueError(f"no case is called {name!r}; choose from {', '.join(known)}")
+    return [case for case in CASES if not names or case.name in names or case.operator.name in names]
+
+
+__all__ = ["CASES", "DTYPES", "Case", "select_cases", "unavoidable_bytes"]

@@ -1,0 +1,1 @@
+"""The cpu backend: bindings of the SIMD kernels in op_cpu/."""

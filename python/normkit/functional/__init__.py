@@ -1,0 +1,1 @@
+"""The public functions: PyTorch-style arguments, translated for the operators."""

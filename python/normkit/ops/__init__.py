@@ -1,0 +1,12 @@
+"""``torch.ops.normkit.*``: one op for each CANN operator. Importing this package registers them."""
+
+from normkit.ops.ada_layer_norm import ADA_LAYER_NORM
+from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD
+from normkit.ops.operator import Operator
+
+OPERATORS: tuple[Operator, ...] = (
+    ADA_LAYER_NORM,
+    ADA_LAYER_NORM_GRAD,
+)
+
+__all__ = ["OPERATORS", "Operator"]

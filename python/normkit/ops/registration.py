@@ -1,0 +1,107 @@
+"""Turns an Operator into a torch op with a fake kernel, autograd and torch.func support."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
+
+_LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyped-call]
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode AD is on. Neither can see through a kernel."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def call(operator: Operator, *args: Any) -> Tensor:
+    """The operator's first output, given all of its arguments. Public functions go through here."""
+    outputs = operator.run_reference(*args) if transforms_active() else operator.overload(*args)
+    first: Tensor = outputs if isinstance(outputs, Tensor) else outputs[0]
+    return first
+
+
+def register(operator: Operator) -> Operator:
+    """Define ``torch.ops.normkit.<name>``."""
+    _LIBRARY.define(operator.name + operator.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    defaults = operator.defaults
+
+    def as_kernel(function: Callable[..., Outputs]) -> Callable[..., Tensor | Outputs]:
+        def kernel(*args: Any) -> Tensor | Outputs:
+            outputs = function(*args, *defaults[len(args) :])
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        return kernel
+
+    _LIBRARY.impl(operator.name, as_kernel(operator.run), "CompositeExplicitAutograd")
+    _LIBRARY.impl(operator.name, as_kernel(_with_autograd(operator)), "Autograd")
+    _LIBRARY.impl(operator.name, as_kernel(operator.run_reference), "FuncTorchBatchedDecomposition")
+    torch.library.register_fake(operator.overload, as_kernel(operator.allocate), lib=_LIBRARY)
+    return operator
+
+
+def _with_autograd(operator: Operator) -> Callable[..., Outputs]:
+    # torch.library.register_autograd would give silent zero tangents under forward-mode AD.
+    derivative = operator.derivative or _derivative_of_reference(operator)
+    overload, input_count = operator.overload, operator.input_count
+    attr_grads = (None,) * (len(operator.defaults) - input_count)
+
+    def below_autograd(*args: Any) -> Outputs:
+        with torch._C._AutoDispatchBelowAutograd():
+            outputs = overload(*args)
+        return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+    def forward(ctx: Any, *args: Any) -> Outputs:
+        outputs = below_autograd(*args)
+        ctx.set_materialize_grads(False)
+        derivative.save(ctx, outputs, *args)
+        return outputs
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * input_count + attr_grads
+        return (*derivative.backward(ctx, *grads), *attr_grads)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(operator.op_type, (torch.autograd.Function,), methods)
+
+    def kernel(*args: Any) -> Outputs:
+        if transforms_active():
+            return operator.run_reference(*args)
+        if torch.is_grad_enabled():
+            for tensor in args[:input_count]:
+                if tensor is not None and tensor.requires_grad:
+                    outputs: Outputs = function.apply(*args)
+                    return outputs
+        return below_autograd(*args)
+
+    return kernel
+
+
+def _derivative_of_reference(operator: Operator) -> Derivative:
+    def save(ctx: Any, outputs: Outputs, *args: Any) -> None:
+        ctx.save_for_backward(*args[: operator.input_count])
+        ctx.attrs = args[operator.input_count :]
+
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        needed = ctx.needs_input_grad[: operator.input_count]
+        with torch.enable_grad():
+            # Fresh views: one input may be computed from another, and that path is not this node's.
+            inputs = [t.view_as(t) if need else t for t, need in zip(ctx.saved_tensors, needed, strict=True)]
+            outputs = operator.run_reference(*inputs, *ctx.attrs)
+        used = [i for i, grad in enumerate(grads) if grad is not None and outputs[i].requires_grad]
+        found = iter(
+            torch.autograd.grad(
+                [outputs[i] for i in used],
+                [t for t, need in zip(inputs, needed, strict=True) if need],
+                [grad for i, grad in enumerate(grads) if i in used and grad is not None],
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        )
+        return [next(found) if need else None for need in needed]
+
+    return Derivative(save, backward)

@@ -1,0 +1,37 @@
+"""The maths of normalising rows, in plain PyTorch: what the row operators' references are made of."""
+
+import torch
+from torch import Tensor
+
+
+def row_mean(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True) / max(values.shape[-1], 1)
+
+
+def centre(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row minus its mean, and that mean."""
+    # A large mean is rounded by more than a small spread can bear; the second step takes that back.
+    rough_mean = row_mean(x).detach()
+    shifted = x - rough_mean
+    remainder = row_mean(shifted)
+    return shifted - remainder, rough_mean + remainder
+
+
+def normalise(x: Tensor, epsilon: float, *, centred: bool = True) -> tuple[Tensor, Tensor | None, Tensor]:
+    """x_hat, mean and rstd over the last axis. RMS (not centred) has no mean."""
+    deviation, mean = centre(x) if centred else (x, None)
+    rstd = torch.rsqrt(row_mean(deviation * deviation) + epsilon)
+    return deviation * rstd, mean, rstd
+
+
+def normalise_grad(grad_x_hat: Tensor, x_hat: Tensor, rstd: Tensor, *, centred: bool = True) -> Tensor:
+    """The gradient of x, given that of x_hat."""
+    along_x_hat = x_hat * row_mean(grad_x_hat * x_hat)
+    return rstd * ((grad_x_hat - row_mean(grad_x_hat) if centred else grad_x_hat) - along_x_hat)
+
+
+def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """``values * weight + bias`` in the dtype of the values, leaving out what is absent."""
+    if weight is not None:
+        values = values * weight.to(values.dtype)
+    return values if bias is None else values + bias.to(values.dtype)
