@@ -1,0 +1,47 @@
+// One instruction set's kernel table. The build compiles this file once for each, naming the table.
+#include "backward_rows.h"
+#include "forward_rows.h"
+
+namespace normkit {
+namespace NK_TARGET {
+namespace {
+
+template <class T>
+void WidenRow(const void* from, float offset, float* to, int64_t width) {
+    ForEachStep(0, width, [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+        Store(to + column, Inside(Load(static_cast<const T*>(from) + column, extent) + offset, extent));
+    });
+}
+
+template <class T>
+void NarrowRow(const float* from, void* to, int64_t width) {
+    ForEachStep(0, width, [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+        Store(static_cast<T*>(to) + column, Load(from + column), extent);
+    });
+}
+
+void MultiplyAdd(const float* a, const float* b, const float* c, float* to, int64_t width) {
+    for (int64_t column = 0; column < width; column += kStep) {
+        Store(to + column, Load(a + column) * Load(b + column) + (c == nullptr ? Step{} : Load(c + column)));
+    }
+}
+
+template <class... Stored>
+constexpr KernelTable MakeTable() {
+    return {
+        {{ForwardRows<Stored, float>, ForwardRows<Stored, Float16>, ForwardRows<Stored, Bfloat16>}...},
+        {{BackwardRows<Stored, float>, BackwardRows<Stored, Float16>, BackwardRows<Stored, Bfloat16>}...},
+        {WidenRow<Stored>...},
+        {NarrowRow<Stored>...},
+        MultiplyAdd,
+    };
+}
+
+}  // namespace
+}  // namespace NK_TARGET
+
+// A constant, so that loading the library runs no instruction that the processor may lack.
+constexpr KernelTable NK_KERNEL_TABLE =
+    NK_TARGET::MakeTable<float, NK_TARGET::Float16, NK_TARGET::Bfloat16>();
+
+}  // namespace normkit

@@ -1,0 +1,119 @@
+// Vectors of the target's width, on the compiler's vector extensions.
+//
+// The headers of this folder are compiled once for each instruction set. So that the linker cannot swap
+// one set's copy of a function for another's, their code lives in a namespace named after the set and
+// calls no inline function of the standard library.
+#pragma once
+
+#include <cstdint>
+
+#define NK_PASTE_EXPANDED(a, b) a##b
+#define NK_PASTE(a, b) NK_PASTE_EXPANDED(a, b)
+#define NK_TARGET NK_PASTE(target_, NK_KERNEL_TABLE)
+#define NK_INLINE inline __attribute__((always_inline))
+#define NK_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace normkit::NK_TARGET {
+
+#if defined(__AVX512F__)
+constexpr int64_t kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int64_t kLanes = 8;
+#else
+constexpr int64_t kLanes = 4;
+#endif
+
+template <class T, int64_t kCount>
+struct VectorOf {
+    using Type __attribute__((vector_size(kCount * sizeof(T)))) = T;
+};
+template <class T, int64_t kCount = kLanes>
+using Vector = typename VectorOf<T, kCount>::Type;
+using Floats = Vector<float>;
+
+template <class To>
+NK_INLINE To ReadAs(const void* from) {
+    To value;
+    __builtin_memcpy(&value, from, sizeof(To));
+    return value;
+}
+
+template <class To, class From>
+NK_INLINE To BitCast(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    return ReadAs<To>(&from);
+}
+
+template <class From>
+NK_INLINE void Write(void* to, From value) {
+    __builtin_memcpy(to, &value, sizeof(From));
+}
+
+template <int64_t kCount = kLanes>
+NK_INLINE float SumLanes(Vector<float, kCount> values) {
+    if constexpr (kCount == 2) {
+        return values[0] + values[1];
+    } else {
+        struct Halves {
+            Vector<float, kCount / 2> low, high;
+        };
+        const auto halves = BitCast<Halves>(values);
+        return SumLanes<kCount / 2>(halves.low + halves.high);
+    }
+}
+
+// Loops advance two vectors at a time, which narrow to one whole vector of 16-bit values.
+struct Step {
+    Floats low, high;
+};
+constexpr int64_t kStep = 2 * kLanes;
+
+NK_INLINE Step operator+(Step a, Step b) {
+    return {a.low + b.low, a.high + b.high};
+}
+NK_INLINE Step operator*(Step a, Step b) {
+    return {a.low * b.low, a.high * b.high};
+}
+NK_INLINE Step operator+(Step a, float b) {
+    return {a.low + b, a.high + b};
+}
+NK_INLINE Step operator-(Step a, float b) {
+    return {a.low - b, a.high - b};
+}
+NK_INLINE Step operator*(Step a, float b) {
+    return {a.low * b, a.high * b};
+}
+
+// How much of a step lies inside the row.
+struct Whole {};
+struct Part {
+    int64_t count;
+};
+
+// Calls body(column, extent) for each step of [begin, end).
+template <class Body>
+NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body) {
+    int64_t column = begin;
+    for (; column + kStep <= end; column += kStep) {
+        body(column, Whole{});
+    }
+    if (column < end) {
+        body(column, Part{end - column});
+    }
+}
+
+// Zeroes the lanes that lie past the end of the row.
+NK_INLINE Step Inside(Step values, Whole /*extent*/) {
+    return values;
+}
+NK_INLINE Step Inside(Step values, Part extent) {
+    Vector<int32_t> lane{};
+    for (int32_t i = 0; i < kLanes; ++i) {
+        lane[i] = i;
+    }
+    const auto count = static_cast<int32_t>(extent.count);
+    return {lane < count ? values.low : Floats{},
+            lane + static_cast<int32_t>(kLanes) < count ? values.high : Floats{}};
+}
+
+}  // namespace normkit::NK_TARGET
