@@ -3,11 +3,13 @@
 from normkit import nn
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
+from normkit.functional.layer_norm import layer_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ada_layer_norm",
+    "layer_norm",
     "nn",
     "use_backend",
 ]

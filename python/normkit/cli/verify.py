@@ -60,9 +60,10 @@ def run(args: argparse.Namespace) -> int:
     cases = common.chosen_cases(args.cases)
     for backend in args.backend or ():
         common.require_backend(backend)
-    reasons = {name: backend_status(name) for name in args.backend or ("npu", *BACKENDS)}
-    skipped = {name: reason for name, reason in reasons.items() if reason}
-    backends = [name for name in reasons if name not in skipped]
+    # Only the NPU may be missing. Every install has the other backends, so one that cannot run has failed.
+    no_npu = None if args.backend else backend_status("npu")
+    skipped = {"npu": no_npu} if no_npu else {}
+    backends = [name for name in dict.fromkeys(args.backend or ("npu", *BACKENDS)) if name not in skipped]
     results = []
     for op, backend in product(dict.fromkeys(case.operator.name for case in cases), backends):
         common.show_progress(f"checking {op} on {backend}")

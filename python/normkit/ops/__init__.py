@@ -2,11 +2,17 @@
 
 from normkit.ops.ada_layer_norm import ADA_LAYER_NORM
 from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD
+from normkit.ops.layer_norm import LAYER_NORM, LAYER_NORM_V3
+from normkit.ops.layer_norm_grad import LAYER_NORM_GRAD, LAYER_NORM_GRAD_V3
 from normkit.ops.operator import Operator
 
 OPERATORS: tuple[Operator, ...] = (
     ADA_LAYER_NORM,
     ADA_LAYER_NORM_GRAD,
+    LAYER_NORM,
+    LAYER_NORM_V3,
+    LAYER_NORM_GRAD,
+    LAYER_NORM_GRAD_V3,
 )
 
 __all__ = ["OPERATORS", "Operator"]
