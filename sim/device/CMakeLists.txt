@@ -1,0 +1,15 @@
+# The simulated chip. Link it whole, once per process, into the library that launches kernels.
+file(GLOB ascsim_device_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*.cpp)
+add_library(ascsim_device STATIC ${ascsim_device_sources})
+target_compile_features(ascsim_device PUBLIC cxx_std_17)
+target_include_directories(ascsim_device
+    PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
+    PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/../include/ascendc)
+# No contraction: a product and a sum must round separately on every host.
+target_compile_options(ascsim_device PRIVATE -O2 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+set_source_files_properties(arithmetic.cpp conversion.cpp unified_buffer.cpp
+    PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
+set_target_properties(ascsim_device PROPERTIES
+    POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON)

@@ -1,0 +1,32 @@
+// The values that vector instructions compute, on packed lanes, as imprecisely as the chip does.
+#pragma once
+
+#include <cstdint>
+
+#include "ascsim/engine.h"
+
+namespace ascsim {
+
+struct PackedLanes {
+    int64_t count;
+    const uint8_t* src0;
+    const uint8_t* src1;
+    const uint8_t* accumulator;  // dst as it was, for the instructions that read it
+    uint8_t* result;             // overlaps none of the others
+};
+
+// As on the chip, a NaN on either side wins.
+template <typename T>
+T Larger(T a, T b) {
+    return a > b || a != a ? a : b;
+}
+
+template <typename T>
+T Smaller(T a, T b) {
+    return a < b || a != a ? a : b;
+}
+
+void Compute(const VectorCall& call, const PackedLanes& lanes, bool fuseMultiplyAdd);
+void AddInPlace(Element element, uint8_t* sum, const uint8_t* addend, int64_t count);
+
+}  // namespace ascsim

@@ -1,0 +1,214 @@
+#include "chip.h"
+
+#include <cstdlib>
+#include <limits>
+#include <mutex>
+
+#include "fault.h"
+
+namespace ascsim {
+namespace {
+
+constexpr double kTurnCycles = 256;
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// What is too costly to make anew for each launch. One launch runs at a time.
+struct Hardware {
+    Fiber fiber;
+    UnifiedBuffer ub;
+};
+
+std::mutex chipMutex;
+std::vector<std::unique_ptr<Hardware>> hardware;
+Core* running = nullptr;
+
+}  // namespace
+
+Core& RunningCore() {
+    return *running;
+}
+
+Chip::Chip(const KernelLaunch& kernel, Settings chosen)
+    : launch(kernel),
+      model(FindChipModel(kernel.chip->socName)),
+      settings(std::move(chosen)),
+      timing(model, settings),
+      memory(kernel, timing),
+      scalarCaches(memory) {
+    for (const KernelArgument& argument : launch.arguments) {
+        addresses_.push_back(argument.data);
+    }
+    // Blocks beyond the physical cores would run in later waves, which is neither modelled nor fast.
+    if (launch.blockDim == 0 || launch.blockDim > model.info.vectorCores) {
+        throw KernelFault(Text("launch: blockDim is ", launch.blockDim, ", and ", model.info.socName,
+                               " has 1 to ", model.info.vectorCores, " vector cores"));
+    }
+    for (uint32_t index = 0; index < launch.blockDim; ++index) {
+        if (index == hardware.size()) {
+            hardware.emplace_back(new Hardware);  // not zeroed, so untouched pages cost nothing
+        }
+        hardware[index]->fiber.Load(RunCore);
+        slots_.push_back(
+            {std::make_unique<Core>(*this, index, hardware[index]->ub), &hardware[index]->fiber});
+    }
+}
+
+void Chip::RunCore() {
+    Core& self = *running;
+    self.chip.launch.entry(self.chip.addresses_.data());
+    OnCore("", self.site, [](Core& core) { core.Finish(); });
+    self.chip.slots_[self.index].status = Status::kDone;
+}
+
+Chip::Slot* Chip::PickNext() {
+    Slot* next = nullptr;
+    double runnerUp = kNever;
+    for (Slot& slot : slots_) {
+        if (slot.status != Status::kRunnable) {
+            continue;
+        }
+        if (next == nullptr || slot.time < next->time) {
+            runnerUp = next == nullptr ? kNever : next->time;
+            next = &slot;
+        } else {
+            runnerUp = std::min(runnerUp, slot.time);
+        }
+    }
+    turnEnds_ = runnerUp + kTurnCycles;
+    return next;
+}
+
+void Chip::Run() {
+    while (Slot* slot = PickNext()) {
+        running = slot->core.get();
+        slot->fiber->Resume();
+        if (!fault_.empty()) {
+            throw KernelFault(fault_);
+        }
+    }
+    CheckEnd();
+    for (const Slot& slot : slots_) {
+        const Timeline& timeline = slot.core->timeline;
+        report.cycles = std::max(report.cycles, timeline.AllFinished());
+        for (int pipe = 0; pipe < kPipes; ++pipe) {
+            report.busyCycles[pipe] =
+                std::max(report.busyCycles[pipe], timeline.Busy(static_cast<Pipe>(pipe)));
+        }
+    }
+    report.hbmBusyCycles = timing.HbmBusyCycles();
+}
+
+void Chip::AlarmAtEnd(Check check, const std::string& reason) {
+    const std::string message = Text(check, ": ", reason);
+    if (!settings.keepGoing) {
+        throw KernelFault(message);
+    }
+    report.AddAlarm(check, Site("", 0), Site("", 0), message);
+}
+
+void Chip::CheckEnd() {
+    for (const Slot& waiter : slots_) {
+        if (waiter.status != Status::kWaiting) {
+            continue;
+        }
+        running = waiter.core.get();
+        for (const Slot& slot : slots_) {
+            for (int flag = 0; flag < kCrossCoreFlags; ++flag) {
+                if (slot.arrivals[flag] < waiter.waits[flag]) {
+                    Refuse(Check::kDeadlock,
+                           Text("it waits for core ", slot.core->index, ", which ",
+                                slot.status == Status::kDone ? "has ended"
+                                                             : Text("waits at ", slot.core->site)));
+                }
+            }
+        }
+    }
+    if (keyWasTested ? !keyWasMatched : launch.tilingKey != 0) {
+        throw KernelFault(
+            Text("launch: no TILING_KEY_IS in the kernel matches tiling key ", launch.tilingKey));
+    }
+    for (const CrossCoreFlag& flag : flags_) {
+        if (!flag.rounds.empty()) {
+            AlarmAtEnd(Check::kEvent,
+                       Text("not every core waits for the cross-core flag set at ", flag.rounds[0].site));
+        }
+    }
+    if (const std::string gap = memory.FindUnwrittenOutput(); !gap.empty()) {
+        AlarmAtEnd(Check::kUnwritten, gap);
+    }
+}
+
+void Chip::AwaitTurn(double time) {
+    if (time > turnEnds_) {
+        Slot& slot = slots_[running->index];
+        slot.time = time;
+        slot.fiber->Pause();
+    }
+}
+
+void Chip::Abandon() {
+    slots_[running->index].fiber->Pause();
+    std::abort();  // a failed launch resumes no core
+}
+
+Chip::Round& Chip::RoundOf(int64_t flag, uint64_t number) {
+    CrossCoreFlag& state = flags_[flag];
+    if (number - state.firstRound == state.rounds.size()) {
+        state.rounds.push_back({std::vector<Clock>(slots_.size())});
+    }
+    return state.rounds[number - state.firstRound];
+}
+
+void Chip::Arrive(Core& core, int64_t flag, const Clock& clock, double time) {
+    Round& round = RoundOf(flag, slots_[core.index].arrivals[flag]++);
+    round.clocks[core.index] = clock;
+    round.time = std::max(round.time, time + settings.sync_all_ns * model.gigahertz);
+    round.site = core.site;
+    if (++round.arrived < slots_.size()) {
+        return;
+    }
+    for (Slot& slot : slots_) {
+        if (slot.status == Status::kWaiting) {
+            slot.status = Status::kRunnable;
+            slot.time = round.time;
+        }
+    }
+    turnEnds_ = std::min(turnEnds_, round.time + kTurnCycles);
+}
+
+void Chip::AwaitAll(Core& core, int64_t flag, bool orders) {
+    Slot& slot = slots_[core.index];
+    Round& round = RoundOf(flag, slot.waits[flag]++);
+    while (round.arrived < slots_.size()) {
+        slot.status = Status::kWaiting;
+        slot.fiber->Pause();
+    }
+    core.timeline.Enqueue(Pipe::kScalar, round.time);
+    if (orders) {
+        core.ordering.Acquire(Pipe::kScalar, round.clocks[core.index]);
+        for (size_t other = 0; other < slots_.size(); ++other) {
+            Join(core.seenOfCores[other], round.clocks[other]);
+        }
+    }
+    if (++round.left == slots_.size()) {
+        flags_[flag].rounds.pop_front();
+        ++flags_[flag].firstRound;
+    }
+}
+
+void RunKernel(const KernelLaunch& launch) {
+    const std::lock_guard lock(chipMutex);
+    try {
+        Chip chip(launch, CurrentSettings());
+        chip.Run();
+        if (chip.settings.record) {
+            LogLaunch(chip.report.ToJson(launch, chip.model, chip.settings));
+        } else {
+            chip.report.PrintAlarms(launch.opType);
+        }
+    } catch (const std::exception& fault) {
+        throw KernelFault(launch.opType + ": " + fault.what());
+    }
+}
+
+}  // namespace ascsim

@@ -1,0 +1,84 @@
+// One vector core. Instructions take effect in program order; the core works out in which orders the
+// chip might have run them, and when.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "buffer_pool.h"
+#include "ordering.h"
+#include "timeline.h"
+#include "unified_buffer.h"
+
+namespace ascsim {
+
+class Chip;
+
+// Registers that outlast an instruction, and a kernel too.
+struct Modes {
+    bool isCounter = false;
+    std::array<uint64_t, 2> mask = {UINT64_MAX, UINT64_MAX};
+    Element atomicAdd = {Type::kOther, 0};
+    Site counterSite = Site("", 0);
+    Site atomicSite = Site("", 0);
+};
+
+struct Core {
+    Core(Chip& owner, uint16_t number, UnifiedBuffer& memory);
+
+    // Refuses an operand that is not held, not aligned or not within its buffer.
+    void RequireValid(const LocalRef& tensor, const Footprint& footprint, const char* operand,
+                      int64_t alignment = kBlockBytes);
+
+    // Starts an instruction, checking its accesses to the Unified Buffer against all earlier ones.
+    Stamp Issue(Pipe pipe, const LocalAccess* accesses, size_t count);
+    Stamp Issue(Pipe pipe, const LocalAccess& access) { return Issue(pipe, &access, 1); }
+    bool Follows(Pipe pipe, const Stamp& earlier) const;
+
+    void SpendScalar(double cycles);
+    // Runs an issued instruction for a known time, of which bank conflicts take `conflictCycles`.
+    void Execute(const Stamp& stamp, double cycles, double conflictCycles = 0);
+    void Occupy(const Stamp& stamp, double start, double free, double landed, double conflictCycles = 0);
+
+    // With `orders` false the sync keeps its place in the pairing but vouches for nothing.
+    void SetFlag(Event event, int64_t id, bool orders = true);
+    void WaitFlag(Event event, int64_t id, bool orders = true);
+    void Barrier(Pipe pipe);
+    void Handoff(Event event);  // a set and its wait, on a flag of their own
+
+    // The checks at the kernel's end.
+    void Finish();
+
+    Chip& chip;
+    const Settings& settings;
+    const uint16_t index;
+    UnifiedBuffer& ub;
+    Site site = Site("the kernel", 0);
+    const char* call = "";
+    Modes modes;
+    BufferPool buffers;
+    Ordering ordering;
+    Timeline timeline;
+    std::vector<Clock> seenOfCores;  // through cross-core flags
+    std::optional<bool> mayCrossSync;
+    bool typeIsForKey = false;
+    uintptr_t polledAddress = 0;
+    uint64_t polls = 0;
+
+private:
+    struct Flag {
+        Clock clock;
+        double fires;
+        Site site;
+    };
+
+    Flag Raise(Event event);
+    void Lower(Event event, const Flag& flag);
+    void CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access);
+
+    std::array<std::array<std::array<std::optional<Flag>, kEventIds>, kPipes>, kPipes> flags_;
+};
+
+}  // namespace ascsim

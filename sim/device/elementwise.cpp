@@ -1,0 +1,195 @@
+// Vector instructions in which each lane of dst depends on the same lane of the sources, and Brcb.
+#include <algorithm>
+#include <cstring>
+
+#include "arithmetic.h"
+#include "chip.h"
+#include "conversion.h"
+#include "fault.h"
+#include "vector_shape.h"
+
+namespace ascsim {
+namespace {
+
+bool HasTwoSources(Op op) {
+    return op <= Op::kFusedMulAdd;
+}
+
+bool ReadsDst(Op op) {
+    return op == Op::kMulAddDst || op == Op::kFusedMulAdd || op == Op::kAxpy;
+}
+
+StrideLimits LimitsOf(Op op) {
+    constexpr int64_t kMostCopyRepeatStride = 4095;
+    return {HasTwoSources(op) ? UINT8_MAX : UINT16_MAX, op == Op::kCopy ? kMostCopyRepeatStride : UINT8_MAX};
+}
+
+bool MayAccumulate(const VectorCall& call) {
+    const bool isListed = call.op <= Op::kMin && call.op != Op::kDiv && call.dst.element.type != Type::kInt16;
+    return isListed && (call.src1.repeatStride == 0 || call.dst.repeatStride == 0);
+}
+
+void RequireDistinctBlocks(const Footprint& dst) {
+    if (dst.blockStride == 0) {
+        Refuse(Check::kField, "dstBlkStride is 0, for which the result is undefined");
+    }
+}
+
+// src0, src1 and dst as it was, as far as the instruction has them.
+struct Sources {
+    std::array<Footprint, 3> footprints;
+    std::array<int64_t, 3> elementBytes;
+    size_t count = 0;
+
+    void Add(const Footprint& footprint, const Operand& operand) {
+        footprints[count] = footprint;
+        elementBytes[count++] = operand.element.bytes;
+    }
+};
+
+std::array<std::vector<uint8_t>, 4> spares;
+
+template <typename Word>
+void MergeTaint(const uint8_t* bytes, Taint* lanes, int64_t count) {
+    for (int64_t lane = 0; lane < count; ++lane) {
+        if (reinterpret_cast<const Word*>(bytes)[lane] != 0) {
+            const uint8_t* first = bytes + lane * sizeof(Word);
+            lanes[lane] = std::max(lanes[lane], *std::max_element(first, first + sizeof(Word)));
+        }
+    }
+}
+
+void SpreadTaint(Core& core, const Footprint& dst, int64_t dstBytes, const Sources& sources, int64_t count) {
+    UnifiedBuffer& ub = core.ub;
+    Taint* lanes = nullptr;
+    for (size_t index = 0; index < sources.count; ++index) {
+        const Footprint& source = sources.footprints[index];
+        if (ub.AnyTaint(source.base, source.End())) {
+            if (lanes == nullptr) {
+                lanes = AtLeast(spares[1], count);
+                std::memset(lanes, kClean, count);
+            }
+            const uint8_t* bytes = Gather(ub.taint.data(), source, spares[0]);
+            (sources.elementBytes[index] == 2 ? MergeTaint<uint16_t> : MergeTaint<uint32_t>)(bytes, lanes,
+                                                                                             count);
+        }
+    }
+    if (lanes == nullptr) {
+        ub.ClearTaint(dst);
+        return;
+    }
+    uint8_t* bytes = AtLeast(spares[0], count * dstBytes);
+    std::memset(bytes, kClean, count * dstBytes);
+    Taint named = kClean;
+    for (int64_t lane = 0; lane < count; ++lane) {
+        if (lanes[lane] == kNeverWritten && named == kClean) {
+            named = Inherit(core, kNeverWritten);
+        }
+        if (lanes[lane] != kClean) {
+            std::memset(bytes + lane * dstBytes, lanes[lane] == kNeverWritten ? named : lanes[lane],
+                        dstBytes);
+        }
+    }
+    Scatter(ub.taint.data(), dst, bytes);
+}
+
+void Apply(Core& core, const VectorCall& call, const Footprint& dst, const Sources& sources) {
+    const int64_t bytes = dst.ActiveBytes();
+    const int64_t count = bytes / call.dst.element.bytes;
+    std::array<const uint8_t*, 3> packed = {};
+    for (size_t index = 0; index < sources.count; ++index) {
+        packed[index] = Gather(core.ub.data.data(), sources.footprints[index], spares[index]);
+    }
+    const PackedLanes lanes{count, packed[0], HasTwoSources(call.op) ? packed[1] : nullptr,
+                            ReadsDst(call.op) ? packed[sources.count - 1] : nullptr,
+                            AtLeast(spares[3], bytes)};
+    Compute(call, lanes, core.settings.fuseMultiplyAdd);
+    Scatter(core.ub.data.data(), dst, lanes.result);
+    SpreadTaint(core, dst, call.dst.element.bytes, sources, count);
+}
+
+void RunElementwise(Core& core, const VectorCall& call) {
+    if (call.op == Op::kCast) {
+        RequireCast(call.dst.element.type, call.src0.element.type, call.rounding);
+    }
+    const ActiveLanes active =
+        ApplyMask(core, call.lanes, std::max(call.dst.element.bytes, call.src0.element.bytes));
+    if (active.IsEmpty()) {
+        return;
+    }
+    const StrideLimits limits = LimitsOf(call.op);
+    const Footprint dst = FootprintOf(core, call.dst, active, limits, "dst");
+    RequireDistinctBlocks(dst);
+
+    const bool isMixedAccumulate = ReadsDst(call.op) && call.dst.element.bytes != call.src0.element.bytes;
+    const Overlap usual = isMixedAccumulate ? Overlap::kNever : Overlap::kInPlace;
+    Sources sources;
+    bool isSerial = false;
+    const auto read = [&](const Operand& operand, const char* name, Overlap allowed) {
+        const Footprint footprint = FootprintOf(core, operand, active, limits, name);
+        isSerial = CheckOverlap(dst, footprint, allowed, name) || isSerial;
+        sources.Add(footprint, operand);
+    };
+    if (call.op != Op::kDuplicate) {
+        read(call.src0, HasTwoSources(call.op) ? "src0" : "src", usual);
+    }
+    if (HasTwoSources(call.op)) {
+        read(call.src1, "src1", MayAccumulate(call) ? Overlap::kAccumulating : usual);
+    }
+    if (ReadsDst(call.op)) {
+        read(call.dst, "dst", Overlap::kInPlace);
+    }
+
+    const bool isCounted = active.isPacked || core.modes.isCounter;
+    const bool isRagged = isCounted && HasTwoSources(call.op) && active.lastLanes != active.perRepeat;
+    IssueVector(core, call.op, dst, sources.footprints.data(), sources.count,
+                isRagged ? core.settings.ragged_count_cycles : 0);
+    if (!isSerial) {
+        Apply(core, call, dst, sources);
+        return;
+    }
+    for (int64_t repeat = 0; repeat < dst.repeats; ++repeat) {
+        Sources one = sources;
+        for (size_t index = 0; index < sources.count; ++index) {
+            one.footprints[index] = sources.footprints[index].Repeat(repeat);
+        }
+        Apply(core, call, dst.Repeat(repeat), one);
+    }
+}
+
+}  // namespace
+
+void Elementwise(const VectorCall& call, Site site) {
+    OnCore(NameOf(call.op), site, [&](Core& core) { RunElementwise(core, call); });
+}
+
+void Broadcast(const VectorCall& call, Site site) {
+    OnCore("Brcb", site, [&](Core& core) {
+        if (core.modes.isCounter) {
+            Refuse(Check::kState,
+                   "it resets the mask, and is not documented for counter mode: missing SetMaskNorm");
+        }
+        const int64_t size = call.dst.element.bytes;
+        const ActiveLanes active = ApplyMask(core, call.lanes, size);
+        if (active.IsEmpty()) {
+            return;
+        }
+        const Footprint dst = FootprintOf(core, call.dst, active, {UINT16_MAX, UINT16_MAX}, "dst");
+        RequireDistinctBlocks(dst);
+        const int64_t step = kBlocksPerRepeat * size;
+        const Footprint source = Footprint::Bursts(call.src0.at.address, active.repeats, step, step);
+        core.RequireValid(call.src0.at, source, "src0");
+        CheckOverlap(dst, source, Overlap::kNever, "src0");
+        IssueVector(core, call.op, dst, &source, 1);
+
+        uint8_t* spread = AtLeast(spares[0], dst.ActiveBytes());
+        for (uint8_t* plane : {core.ub.data.data(), core.ub.taint.data()}) {
+            for (int64_t byte = 0; byte < dst.ActiveBytes(); ++byte) {
+                spread[byte] = plane[source.base + byte / kBlockBytes * size + (byte & (size - 1))];
+            }
+            Scatter(plane, dst, spread);
+        }
+    });
+}
+
+}  // namespace ascsim

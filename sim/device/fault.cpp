@@ -1,0 +1,54 @@
+#include "fault.h"
+
+#include "chip.h"
+
+namespace ascsim {
+namespace {
+
+std::string Blame(Check check, const std::string& reason) {
+    const Core& core = RunningCore();
+    return Text(core.site, ": ", check, " on core ", core.index, ": ", core.call, ": ", reason);
+}
+
+}  // namespace
+
+const char* NameOf(Check check) {
+    constexpr const char* kNames[] = {"bounds", "alignment",    "field",     "dtype",    "overlap",
+                                      "hazard", "scalar-cache", "unwritten", "event",    "queue",
+                                      "state",  "deadlock",     "launch",    "auto-sync"};
+    return kNames[static_cast<int>(check)];
+}
+
+const char* NameOf(Pipe pipe) {
+    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "ALL"};
+    return kNames[static_cast<int>(pipe)];
+}
+
+const char* NameOf(Type type) {
+    constexpr const char* kNames[] = {"this type", "int8_t",     "int16_t", "int32_t",
+                                      "half",      "bfloat16_t", "float"};
+    return kNames[static_cast<int>(type)];
+}
+
+std::string NameOf(Event event) {
+    return Text(event.source, "_", event.target);
+}
+
+std::string NameOf(const Site& site) {
+    const std::string path = site.file;
+    return Text(path.substr(path.rfind('/') + 1), ":", site.line);
+}
+
+void Refuse(Check check, const std::string& reason) {
+    throw KernelFault(Blame(check, reason));
+}
+
+void Alarm(Check check, const std::string& reason, const Site& other) {
+    Core& core = RunningCore();
+    if (!core.settings.keepGoing && check != Check::kAutoSync) {
+        Refuse(check, reason);
+    }
+    core.chip.report.AddAlarm(check, core.site, other, Blame(check, reason));
+}
+
+}  // namespace ascsim

@@ -1,0 +1,66 @@
+// How a broken rule is worded and raised.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+#include "ascsim/engine.h"
+
+namespace ascsim {
+
+enum class Check : uint8_t {
+    kBounds,
+    kAlignment,
+    kField,
+    kDtype,
+    kOverlap,
+    kHazard,
+    kScalarCache,
+    kUnwritten,
+    kEvent,
+    kQueue,
+    kState,
+    kDeadlock,
+    kLaunch,
+    kAutoSync,  // not a fault: a sync that the compiler would add
+};
+
+const char* NameOf(Check check);
+const char* NameOf(Pipe pipe);
+const char* NameOf(Type type);
+std::string NameOf(Event event);
+std::string NameOf(const Site& site);
+
+template <typename Part>
+void Append(std::string& text, const Part& part) {
+    if constexpr (std::is_integral_v<Part>) {
+        text += std::to_string(part);
+    } else if constexpr (std::is_convertible_v<Part, std::string>) {
+        text += part;
+    } else {
+        text += NameOf(part);
+    }
+}
+
+template <typename... Parts>
+[[gnu::cold, gnu::noinline]] std::string Text(const Parts&... parts) {
+    std::string text;
+    (Append(text, parts), ...);
+    return text;
+}
+
+// Ends the launch, blaming the running core's current call.
+[[noreturn]] void Refuse(Check check, const std::string& reason);
+
+// The same, for a rule past which the simulator can go on if it was told to keep going.
+// `other` tells alarms at one site apart.
+void Alarm(Check check, const std::string& reason, const Site& other = Site("", 0));
+
+inline void RequireField(const char* name, int64_t value, int64_t most) {
+    if (value < 0 || value > most) {
+        Refuse(Check::kField, Text(name, " is ", value, ", but its field holds 0 to ", most));
+    }
+}
+
+}  // namespace ascsim

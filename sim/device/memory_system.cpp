@@ -1,0 +1,88 @@
+#include "memory_system.h"
+
+#include <algorithm>
+#include <new>
+
+namespace ascsim {
+namespace {
+
+constexpr int64_t kSectorBytes = 128;
+
+}  // namespace
+
+double Channel::Book(double start, double bytes, double coreRate) {
+    totalBytes_ += bytes;
+    double now = start;
+    for (auto number = static_cast<uint32_t>(start / kSliceCycles); bytes > 0; ++number) {
+        Slice& slice = slices_[number % kSlices];
+        if (slice.number != number) {
+            slice = {number, 0};
+        }
+        const double sliceEnd = (number + 1.0) * kSliceCycles;
+        const double room = std::max(0.0, bytesPerCycle_ * kSliceCycles - slice.booked);
+        const double moved = std::min({bytes, room, (sliceEnd - now) * coreRate});
+        slice.booked += static_cast<float>(moved);
+        bytes -= moved;
+        now = bytes > 0 ? sliceEnd : now + moved / coreRate;
+    }
+    return now;
+}
+
+MemorySystem::MemorySystem(const ChipModel& chip, const Settings& settings)
+    : chip_(chip),
+      settings_(settings),
+      hbm_(chip.hbmGbPerSecond * settings.hbm_scale / chip.gigahertz),
+      l2_(settings.l2_gb_per_s / chip.gigahertz) {}
+
+void MemorySystem::AddRegion(int64_t bytes) {
+    // calloc, because it leaves the pages of a large, sparsely used argument untouched.
+    void* sectors = std::calloc(bytes / kSectorBytes + 1, sizeof(uint32_t));
+    if (sectors == nullptr) {
+        throw std::bad_alloc();
+    }
+    lastUse_.emplace_back(static_cast<uint32_t*>(sectors), std::free);
+}
+
+// A burst is served in aligned requests of 128, 256 or 512 bytes, whichever its length rounds up to.
+double MemorySystem::RequestedBytes(int64_t offset, int64_t bytes) const {
+    const int64_t request = bytes <= 128 ? 128 : bytes <= 256 ? 256 : 512;
+    const double overhead = request == 128   ? settings_.request_128_overhead
+                            : request == 256 ? settings_.request_256_overhead
+                                             : 1;
+    const int64_t requests = (offset + bytes - 1) / request - offset / request + 1;
+    return static_cast<double>(requests * request) * overhead;
+}
+
+// A read hits if all its sectors were used within the last L2-ful of traffic. A write must find them
+// dirty as well: the first write to a sector is charged for its write-back.
+bool MemorySystem::TouchL2(size_t region, int64_t offset, int64_t bytes, bool isWrite) {
+    const auto now = static_cast<uint32_t>(filledBytes_ / 1024 + 1);
+    bool isHit = true;
+    for (int64_t sector = offset / kSectorBytes; sector * kSectorBytes < offset + bytes; ++sector) {
+        uint32_t& use = lastUse_[region][sector];
+        const bool isResident = use != 0 && now - use / 2 < chip_.info.l2Bytes / 1024;
+        const bool isDirty = isResident && use % 2 != 0;
+        isHit = isHit && (isWrite ? isDirty : isResident);
+        filledBytes_ += isResident ? 0 : kSectorBytes;
+        use = 2 * now + (isWrite || isDirty ? 1 : 0);
+    }
+    return isHit;
+}
+
+MemorySystem::Timing MemorySystem::Transfer(const GlobalSpan& span, bool isWrite, bool bypassL2,
+                                            double start) {
+    double hbmBytes = 0;
+    double l2Bytes = 0;
+    for (int64_t burst = 0; burst < span.count; ++burst) {
+        const int64_t offset = span.offset + burst * span.pitch;
+        const bool isHit = !bypassL2 && TouchL2(span.region, offset, span.bytes, isWrite);
+        (isHit ? l2Bytes : hbmBytes) += RequestedBytes(offset, span.bytes);
+    }
+    const double coreRate = (isWrite ? chip_.coreOutGbPerSecond : chip_.coreInGbPerSecond) / chip_.gigahertz;
+    const double moved = l2_.Book(hbm_.Book(start, hbmBytes, coreRate), l2Bytes, coreRate);
+    const double readLatency = hbmBytes > 0 ? settings_.read_latency_ns : settings_.l2_read_latency_ns;
+    const double free = std::max(moved, start + settings_.copy_interval_cycles);
+    return {free, free + (isWrite ? settings_.write_latency_ns : readLatency) * chip_.gigahertz};
+}
+
+}  // namespace ascsim

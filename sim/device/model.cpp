@@ -1,0 +1,118 @@
+#include "model.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <sstream>
+#include <utility>
+
+namespace ascsim {
+namespace {
+
+constexpr uint64_t kMiB = uint64_t{1} << 20;
+
+constexpr ChipModel Model(const char* name, const char* unit, uint32_t cores, uint64_t l2MiB,
+                          double gigahertz, double hbm, double in, double out) {
+    return {{name, unit, cores, kUnifiedBufferBytes, l2MiB * kMiB, 16 * kMiB}, gigahertz, hbm, in, out};
+}
+
+// Cores, L2 and clock: CANN's platform files. One core's rates: msopprof. Memory bandwidth: measured
+// for 910B1 (ADD); for the others assumed, from the 1.6 and 0.8 TB/s that CANN quotes for unnamed chips.
+// clang-format off
+constexpr ChipModel kChips[] = {
+    //    SoC               compute unit    cores L2   GHz   HBM   in   out (GB/s)
+    Model("Ascend910B1",    "ascend910b",   48,   192, 1.85, 1530, 220, 187),
+    Model("Ascend910B2",    "ascend910b",   48,   192, 1.80, 1530, 214, 182),
+    Model("Ascend910B3",    "ascend910b",   40,   192, 1.80, 1600, 214, 182),
+    Model("Ascend910B4",    "ascend910b",   40,    96, 1.50,  800, 195, 177),
+    Model("Ascend910B4-1",  "ascend910b",   40,   168, 1.50,  800, 195, 177),
+    Model("Ascend910_9391", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
+    Model("Ascend910_9392", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
+    Model("Ascend910_9381", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
+    Model("Ascend910_9382", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
+    Model("Ascend910_9372", "ascend910_93", 40,   192, 1.80, 1600, 214, 182),
+    Model("Ascend910_9362", "ascend910_93", 40,   168, 1.50,  800, 195, 177),
+};
+
+constexpr std::pair<const char*, double Settings::*> kConstants[] = {
+#define ASCSIM_ENTRY(name, value, source) {#name, &Settings::name},
+    ASCSIM_CONSTANTS(ASCSIM_ENTRY)
+#undef ASCSIM_ENTRY
+};
+
+constexpr std::pair<const char*, bool Settings::*> kSwitches[] = {
+    {"auto_sync", &Settings::autoSync},
+    {"keep_going", &Settings::keepGoing},
+    {"fuse_multiply_add", &Settings::fuseMultiplyAdd},
+    {"record", &Settings::record},
+    {"trace", &Settings::trace},
+    {"list_syncs", &Settings::listSyncs},
+};
+// clang-format on
+
+double ParseNumber(const std::string& name, const std::string& text) {
+    std::istringstream stream(text);
+    stream.imbue(std::locale::classic());
+    double value = 0;
+    if (!(stream >> value) || !stream.eof() || value < 0 || value > 1e9) {
+        throw std::invalid_argument(name + " must be a number from 0 to 1e9, got '" + text + "'");
+    }
+    return value;
+}
+
+void Apply(Settings& settings, const std::string& name, const std::string& value) {
+    if (name == "drop_sync") {
+        settings.droppedSync = value;
+        return;
+    }
+    std::string known;
+    for (const auto& [key, field] : kSwitches) {
+        if (name == key) {
+            settings.*field = ParseNumber(name, value) != 0;
+            return;
+        }
+    }
+    for (const auto& [key, field] : kConstants) {
+        if (name == key) {
+            settings.*field = ParseNumber(name, value);
+            return;
+        }
+        known += std::string(known.empty() ? "" : ", ") + key;
+    }
+    throw std::invalid_argument("unknown simulator setting '" + name + "'; the constants are " + known);
+}
+
+}  // namespace
+
+const ChipModel& FindChipModel(const std::string& socName) {
+    std::string known;
+    for (const ChipModel& chip : kChips) {
+        if (socName == chip.info.socName) {
+            return chip;
+        }
+        known += std::string(known.empty() ? "" : ", ") + chip.info.socName;
+    }
+    throw std::invalid_argument("unknown chip '" + socName + "'; the simulator has " + known);
+}
+
+const ChipInfo& FindChip(const std::string& socName) {
+    return FindChipModel(socName).info;
+}
+
+Settings ParseSettings(const std::string& text) {
+    Settings settings;
+    std::istringstream items(text);
+    for (std::string item; std::getline(items, item, ',');) {
+        const size_t equals = item.find('=');
+        if (!item.empty()) {
+            Apply(settings, item.substr(0, equals),
+                  equals == std::string::npos ? "" : item.substr(equals + 1));
+        }
+    }
+    if (settings.hbm_scale < 1e-3 || settings.l2_gb_per_s < 1 || settings.run_ahead_instructions < 1) {
+        throw std::invalid_argument(
+            "hbm_scale must be at least 0.001, and l2_gb_per_s and run_ahead_instructions at least 1");
+    }
+    return settings;
+}
+
+}  // namespace ascsim

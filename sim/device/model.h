@@ -1,0 +1,85 @@
+// Every number that the simulator knows of the hardware, and the switches that a user may turn.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "launch.h"
+
+namespace ascsim {
+
+constexpr int64_t kBlockBytes = 32;
+constexpr int64_t kBlocksPerRepeat = 8;
+constexpr int64_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
+constexpr int64_t kUnifiedBufferBytes = 192 * int64_t{1024};
+constexpr int kEventIds = 8;
+constexpr uint8_t kPoison = 0xFF;  // a NaN in every floating type
+
+constexpr int64_t RoundUpToBlock(int64_t bytes) {
+    return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+}
+
+struct ChipModel {
+    ChipInfo info;
+    double gigahertz;
+    double hbmGbPerSecond;
+    double coreInGbPerSecond;
+    double coreOutGbPerSecond;
+};
+
+const ChipModel& FindChipModel(const std::string& socName);
+
+// Name, value, source. The sources are spelt out in docs/cycle-model.md.
+// clang-format off
+#define ASCSIM_CONSTANTS(X) \
+    X(launch_ns,                    6000, "ADD: task time minus core time is 2.5 to 9.4 us on 48 cores") \
+    X(hbm_scale,                       1, "multiplies the chip's memory bandwidth") \
+    X(l2_gb_per_s,                  5200, "COPY") \
+    X(read_latency_ns,               290, "fitted: ADD on one core, total time") \
+    X(l2_read_latency_ns,            115, "PTO") \
+    X(write_latency_ns,              115, "fitted: ADD on one core, copy-out time") \
+    X(copy_interval_cycles,           20, "fitted: COPY, one 128 B burst per instruction") \
+    X(request_128_overhead,         1.09, "fitted: COPY, 64 bursts of 128 B per instruction") \
+    X(request_256_overhead,         1.03, "assumed: the same cost per request") \
+    X(vector_fixed_cycles,            24, "ADD, BANK, PTO") \
+    X(vector_repeat_cycles,            1, "THEORY") \
+    X(ragged_count_cycles,            16, "PTO") \
+    X(multiply_add_repeat_cycles,      2, "THEORY") \
+    X(multiply_add_colliding_cycles,   6, "KPP; assumed to be the case of three operands in one bank group") \
+    X(divide_repeat_cycles,            4, "PTO") \
+    X(divide_fixed_cycles,            31, "PTO") \
+    X(function_repeat_cycles,          2, "PTO: Exp, Ln, Sqrt") \
+    X(exp_fixed_cycles,               31, "PTO") \
+    X(ln_fixed_cycles,                33, "PTO") \
+    X(sqrt_fixed_cycles,              39, "PTO") \
+    X(block_reduce_fixed_cycles,      38, "PTO") \
+    X(whole_reduce_repeat_cycles,      7, "PTO") \
+    X(whole_reduce_fixed_cycles,      46, "PTO") \
+    X(issue_cycles,                    6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
+    X(sync_issue_cycles,               2, "ADD: the same") \
+    X(scalar_access_cycles,           11, "ADD: 34 cycles for two reads and a write") \
+    X(queue_call_cycles,              10, "assumed") \
+    X(run_ahead_instructions,         32, "assumed") \
+    X(flag_cycles,                    10, "assumed") \
+    X(scalar_flag_cycles,             30, "assumed: each leg of a vector, scalar, vector round trip") \
+    X(sync_all_ns,                  1000, "assumed")
+// clang-format on
+
+struct Settings {
+#define ASCSIM_FIELD(name, value, source) double name = value;
+    ASCSIM_CONSTANTS(ASCSIM_FIELD)
+#undef ASCSIM_FIELD
+
+    bool autoSync = false;         // add the syncs that CANN's compiler adds by default
+    bool keepGoing = false;        // record alarms instead of failing at the first
+    bool fuseMultiplyAdd = false;  // one rounding instead of two; CANN does not say which
+    bool record = false;
+    bool trace = false;
+    bool listSyncs = false;
+    std::string droppedSync;  // the site of a sync that is to order nothing
+};
+
+// Reads "name=value,name=value". Throws std::invalid_argument for an unknown name or a bad value.
+Settings ParseSettings(const std::string& text);
+
+}  // namespace ascsim

@@ -1,0 +1,111 @@
+#include "vector_cost.h"
+
+#include <algorithm>
+#include <array>
+
+namespace ascsim {
+namespace {
+
+// The Unified Buffer has 16 bank groups, interleaved by block, each with one bank in every 64 KiB.
+constexpr int64_t kGroups = 16;
+constexpr int64_t kBankSpanBytes = 65536;
+
+struct Rate {
+    double perRepeat;
+    double fixed;
+};
+
+Rate RateOf(const Settings& settings, Op op) {
+    switch (op) {
+        case Op::kDiv:
+            return {settings.divide_repeat_cycles, settings.divide_fixed_cycles};
+        case Op::kExp:
+            return {settings.function_repeat_cycles, settings.exp_fixed_cycles};
+        case Op::kLn:
+            return {settings.function_repeat_cycles, settings.ln_fixed_cycles};
+        case Op::kSqrt:
+            return {settings.function_repeat_cycles, settings.sqrt_fixed_cycles};
+        case Op::kBlockReduceSum:
+        case Op::kBlockReduceMax:
+        case Op::kBlockReduceMin:
+            return {settings.vector_repeat_cycles, settings.block_reduce_fixed_cycles};
+        case Op::kWholeReduceSum:
+        case Op::kWholeReduceMax:
+        case Op::kWholeReduceMin:
+            return {settings.whole_reduce_repeat_cycles, settings.whole_reduce_fixed_cycles};
+        default:
+            return {settings.vector_repeat_cycles, settings.vector_fixed_cycles};
+    }
+}
+
+// The distinct blocks that one repeat reads, or writes.
+class BankUse {
+public:
+    void Add(const Footprint& footprint, int64_t repeat) {
+        const int64_t start = footprint.base + repeat * footprint.repeatStride;
+        for (int64_t byte = 0; byte < footprint.BytesOf(repeat); byte += kBlockBytes) {
+            const int64_t address = start + footprint.OffsetOf(byte);
+            const int64_t block = address / kBlockBytes;
+            const int64_t group = block % kGroups;
+            int64_t* held = blocks_[group].data();
+            if (std::find(held, held + counts_[group], block) == held + counts_[group]) {
+                held[counts_[group]++] = block;
+                deepest = std::max<int>(deepest, counts_[group]);
+                banks |= uint64_t{1} << (address / kBankSpanBytes * kGroups + group);
+            }
+        }
+    }
+
+    int deepest = 0;  // the most blocks in one group
+    uint64_t banks = 0;
+
+private:
+    std::array<uint8_t, kGroups> counts_ = {};
+    std::array<std::array<int64_t, 3 * kBlocksPerRepeat>, kGroups> blocks_;
+};
+
+}  // namespace
+
+VectorCost CostOf(const Settings& settings, Op op, const Footprint& dst, const Footprint* sources,
+                  size_t count) {
+    Rate rate = RateOf(settings, op);
+    const bool readsThree = count == 3 && sources[0].Key() != sources[1].Key() &&
+                            sources[0].Key() != sources[2].Key() && sources[1].Key() != sources[2].Key();
+    if (readsThree) {
+        rate.perRepeat = settings.multiply_add_repeat_cycles;
+    }
+    // Any strides bring the groups round again after 16 repeats, so 16 samples, one of each phase and
+    // spread over the instruction, stand for it all. The chip can hold a write back by one repeat, and
+    // does if that avoids the banks being read.
+    const int64_t sampled = std::min(dst.repeats, kGroups);
+    const int64_t periods = dst.repeats / kGroups;
+    double prompt = 0;
+    double delayed = 0;
+    for (int64_t sample = 0; sample < sampled; ++sample) {
+        const int64_t repeat = sample + sample * periods / kGroups * kGroups;
+        BankUse reads;
+        BankUse writes;
+        BankUse earlierWrites;
+        for (size_t source = 0; source < count; ++source) {
+            reads.Add(sources[source], repeat);
+        }
+        writes.Add(dst, repeat);
+        earlierWrites.Add(dst, repeat > 0 ? repeat - 1 : dst.repeats - 1);
+        double cycles = std::max({rate.perRepeat, 1.0 * reads.deepest, 1.0 * writes.deepest});
+        if (readsThree && reads.deepest >= 3) {
+            cycles = std::max(cycles, settings.multiply_add_colliding_cycles);
+        }
+        prompt += (reads.banks & writes.banks) != 0 ? std::max(cycles, 2.0) : cycles;
+        delayed += (reads.banks & earlierWrites.banks) != 0 ? std::max(cycles, 2.0) : cycles;
+    }
+    const auto repeats = static_cast<double>(dst.repeats);
+    const double streaming = std::min(prompt, delayed) / static_cast<double>(sampled) * repeats;
+    return {rate.fixed + streaming, streaming - rate.perRepeat * repeats};
+}
+
+double LocalCopyCycles(const Settings& settings, int64_t bursts, int64_t bytes) {
+    const int64_t repeats = bursts * ((bytes + kRepeatBytes - 1) / kRepeatBytes);
+    return settings.vector_fixed_cycles + settings.vector_repeat_cycles * static_cast<double>(repeats);
+}
+
+}  // namespace ascsim

@@ -1,0 +1,54 @@
+// From a vector instruction's mask, repeats and strides to the bytes of its operands, and the rules on them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core.h"
+
+namespace ascsim {
+
+const char* NameOf(Op op);
+
+// Which lanes of which repeats take part.
+struct ActiveLanes {
+    int64_t perRepeat = 0;  // the width of a repeat
+    int64_t repeats = 0;
+    int64_t lanes = 0;  // up to the last active one
+    int64_t lastLanes = 0;
+    bool hasHoles = false;
+    std::array<uint64_t, 2> bits = {0, 0};
+    bool isPacked = false;  // the count form, which has no strides
+
+    bool IsEmpty() const { return repeats == 0 || lanes == 0; }
+};
+
+// Sets the mask register as the call does, and reads it for elements of the given size.
+ActiveLanes ApplyMask(Core& core, const Lanes& lanes, int64_t elementBytes);
+
+struct StrideLimits {
+    int64_t block;
+    int64_t repeat;
+};
+
+// Checks the operand's fields, alignment and bounds.
+Footprint FootprintOf(Core& core, const Operand& operand, const ActiveLanes& active, StrideLimits limits,
+                      const char* name);
+
+enum class Overlap : uint8_t {
+    kNever,
+    kInPlace,       // each repeat may overwrite exactly what it read
+    kAccumulating,  // and may read what the one before wrote
+};
+
+// Returns whether a repeat reads an earlier one's result.
+bool CheckOverlap(const Footprint& dst, const Footprint& source, Overlap allowed, const char* name);
+
+// Orders and times an instruction whose operands have been checked.
+void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sources, size_t count,
+                 double extraCycles = 0);
+
+// The taint of a value computed from a byte with this taint: never-written bytes gain the reader's name.
+Taint Inherit(Core& core, Taint taint);
+
+}  // namespace ascsim
