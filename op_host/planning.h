@@ -1,0 +1,120 @@
+// What every planner shares. Planning is a pure function of shapes, dtypes and the chip: no CANN header.
+#pragma once
+
+#include <cstdint>
+
+#include "../op_kernel/common/tiling_types.h"
+
+namespace nk {
+
+struct Chip {
+    uint32_t cores;
+    uint64_t unifiedBufferBytes;
+};
+
+template <class Tiling>
+struct Plan {
+    Tiling tiling;
+    uint32_t cores;
+    uint64_t key;
+    uint64_t workspaceBytes;
+    bool synchronisesCores;
+};
+
+constexpr int64_t CeilDiv64(int64_t value, int64_t divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t RoundUp64(int64_t value, int64_t step) {
+    return CeilDiv64(value, step) * step;
+}
+
+// As the kernels' PitchFor.
+constexpr int64_t TilePitch(int64_t columns) {
+    return RoundUp64(columns, columns > kRepeatFloats ? kRepeatFloats : kShortPitchStep);
+}
+
+constexpr bool Present(ElementType type) {
+    return type != ElementType::kAbsent;
+}
+
+constexpr int64_t BytesOf(ElementType type) {
+    if (!Present(type)) {
+        return 0;
+    }
+    return type == ElementType::kFloat32 ? 4 : 2;
+}
+
+// The largest n in [1, most] that fits, or 0, where smaller ones fit whenever a larger one does.
+template <class Fits>
+int64_t LargestFitting(int64_t most, const Fits& fits) {
+    int64_t least = 0;
+    while (least < most) {
+        const int64_t middle = (least + most + 1) / 2;
+        if (fits(middle)) {
+            least = middle;
+        } else {
+            most = middle - 1;
+        }
+    }
+    return least;
+}
+
+// A repeat reads eight of the sixteen bank groups. Two sources of one instruction are clear of each other
+// only when they start in opposite halves, 256 bytes apart modulo 512; otherwise it takes twice as long.
+// A destination is clear of a source in the other half, or in another 64 KiB.
+enum class BankHalf : uint8_t { kLow, kHigh };
+
+// Hands out the Unified Buffer from its start. The caller checks Bytes() against the chip.
+class UbAllocator {
+public:
+    uint32_t Floats(int64_t count) { return Take(count * static_cast<int64_t>(sizeof(float))); }
+
+    uint32_t Floats(int64_t count, BankHalf half) {
+        constexpr int64_t kHalfBytes = 256;
+        if (count > 0) {
+            const int64_t start = half == BankHalf::kHigh ? kHalfBytes : 0;
+            next_ = RoundUp64(next_ - start, 2 * kHalfBytes) + start;
+        }
+        return Floats(count);
+    }
+
+    Staging Stage(ElementType type, int64_t lanes, int64_t slots) {
+        const int64_t slotBytes = lanes * BytesOf(type);
+        return Staging{Take(slots * slotBytes), static_cast<uint32_t>(slotBytes),
+                       static_cast<uint32_t>(Present(type) ? slots : 0)};
+    }
+
+    // For RowOps on tiles of up to `rows` by `pitch`. Its reductions read whole repeats, so each array has
+    // room for one more.
+    RowScratch Scratch(int64_t rows, int64_t pitch) {
+        const int64_t blockResults = CeilDiv64(pitch, kRepeatFloats) * kBlockFloats;
+        const int64_t repeatResults = CeilDiv64(blockResults, kRepeatFloats) * kBlockFloats;
+        RowScratch scratch{};
+        scratch.blockResults = Floats(rows * blockResults + kRepeatFloats);
+        scratch.repeatResults =
+            Floats(blockResults > kRepeatFloats ? rows * repeatResults + kRepeatFloats : 0);
+        scratch.rowBlocks = Floats(RoundUp64(rows, kBlockFloats) * kBlockFloats);
+        return scratch;
+    }
+
+    // Makes the memory handed out so far at least this large, for a use that overlays it.
+    void CoverFloats(int64_t count) {
+        const int64_t bytes = count * static_cast<int64_t>(sizeof(float));
+        next_ = next_ < bytes ? RoundUp64(bytes, kBlockBytes) : next_;
+    }
+
+    uint64_t Bytes() const { return static_cast<uint64_t>(next_); }
+
+private:
+    // An unused buffer gets offset 0, which is always inside the allocation.
+    uint32_t Take(int64_t bytes) {
+        const int64_t offset = bytes > 0 ? next_ : 0;
+        next_ += RoundUp64(bytes, kBlockBytes);
+        return static_cast<uint32_t>(offset);
+    }
+
+    int64_t next_ = 0;
+};
+
+}  // namespace nk

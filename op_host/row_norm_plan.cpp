@@ -1,0 +1,84 @@
+// The forward kernel's Unified Buffer layout and plan.
+#include "row_norm_plan.h"
+
+namespace nk {
+namespace {
+
+constexpr int64_t kMomentArrays = 4;
+
+RowNormLayout LayOut(const RowNormProblem& problem, const TileShape& tile) {
+    const bool perToken = IsPerToken(problem);
+    const ParameterTypes& given = problem.parameters;
+    const bool hasMultiplier = Present(given.gamma) || (Present(given.scale) && !perToken);
+    const bool hasAddend = Present(given.beta) || (Present(given.shift) && !perToken);
+    const int64_t lanes = tile.rows * tile.pitch;
+    const int64_t columnLanes = tile.copies * tile.pitch;
+
+    // Every two-source pass has `values` as one source. Staging and scratch come last, 64 KiB or more
+    // from it, since conversions and reductions drift across the banks.
+    UbAllocator ub;
+    RowNormLayout layout{};
+    layout.values = ub.Floats(lanes, BankHalf::kLow);
+    layout.squares = ub.Floats(lanes, BankHalf::kHigh);
+    layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
+    layout.factors.addend = ub.Floats(hasAddend ? columnLanes : 0, BankHalf::kHigh);
+    layout.factors.copies = static_cast<uint32_t>(tile.copies);
+    ub.CoverFloats(kMomentArrays * tile.tableSlots);
+    layout.scale = ub.Stage(perToken ? given.scale : ElementType::kAbsent, lanes, tile.slots);
+    layout.shift = ub.Stage(perToken ? given.shift : ElementType::kAbsent, lanes, tile.slots);
+    layout.x = ub.Stage(problem.x, lanes, tile.slots);
+    layout.out = ub.Stage(problem.out, lanes, tile.slots);
+    layout.moments = ub.Floats(kMomentArrays * tile.blockSlots);
+    layout.sliceMoments = ub.Floats(tile.sliced ? kMomentArrays * tile.blockSlots : 0);
+    layout.rstd = ub.Floats(tile.blockSlots);
+    layout.ones = ub.Floats(tile.blockSlots);
+    layout.scratch = ub.Scratch(tile.rows, tile.pitch);
+    layout.totalBytes = static_cast<uint32_t>(ub.Bytes());
+    return layout;
+}
+
+KernelCosts CostsOf(const RowNormProblem& problem) {
+    const ParameterTypes& given = problem.parameters;
+    const auto modulationBytes = static_cast<double>(BytesOf(given.scale) + BytesOf(given.shift));
+    const bool perToken = IsPerToken(problem);
+    KernelCosts costs{};
+    costs.perRepeat = perToken ? 13.5 : 10.5;
+    costs.perRow = 48;
+    costs.perChunk = 48;
+    costs.perTile = 600;
+    costs.setUpPasses = 2;
+    costs.elementBytes =
+        static_cast<double>(BytesOf(problem.x) + BytesOf(problem.out)) + (perToken ? modulationBytes : 0);
+    costs.columnBytes =
+        static_cast<double>(BytesOf(given.gamma) + BytesOf(given.beta)) + (perToken ? 0 : modulationBytes);
+    costs.exchangeBytes = kMomentArrays * sizeof(float);
+    return costs;
+}
+
+}  // namespace
+
+Plan<RowNormTiling> PlanRowNorm(const RowNormProblem& problem, const Chip& chip) {
+    const RowPlan rows = PartitionRows(
+        KernelGeometry(problem), CostsOf(problem),
+        [&problem](const TileShape& tile) { return LayOut(problem, tile).totalBytes; }, chip);
+    Plan<RowNormTiling> plan{};
+    RowNormTiling& tiling = plan.tiling;
+    tiling.partition = rows.partition;
+    tiling.layout = LayOut(problem, rows.tile);
+    tiling.xType = problem.x;
+    tiling.outType = problem.out;
+    tiling.parameters = problem.parameters;
+    tiling.centred = problem.centred;
+    tiling.perToken = IsPerToken(problem);
+    tiling.storesVariance = problem.spreadIsVariance;
+    tiling.epsilon = problem.epsilon;
+    tiling.scaleOffset = problem.scaleOffset;
+    tiling.inverseWidth = InverseWidth(problem.geometry);
+    plan.cores = rows.partition.rowGroups * rows.partition.columnGroups;
+    plan.key = rows.tile.sliced ? NK_KEY_SLICED_ROWS : NK_KEY_WHOLE_ROWS;
+    plan.workspaceBytes = rows.partition.rowGroups * kMomentArrays * rows.tile.tableSlots * sizeof(float);
+    plan.synchronisesCores = rows.partition.columnGroups > 1;
+    return plan;
+}
+
+}  // namespace nk

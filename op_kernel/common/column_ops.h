@@ -1,0 +1,100 @@
+// Between a tile and one value for each of its columns.
+//
+// An instruction costs about 24 cycles before its first lane. So a column vector is kept as several equal
+// rows, and one instruction covers that many rows of the tile.
+#ifndef NK_COMMON_COLUMN_OPS_H
+#define NK_COMMON_COLUMN_OPS_H
+
+#include "global_array.h"
+
+namespace nk {
+
+class ColumnVector {
+public:
+    __aicore__ inline ColumnVector(const Floats& data, uint32_t copies) : data_(data), copies_(copies) {}
+
+    __aicore__ inline const Floats& FirstRow() const { return data_; }
+
+    // Call once the first row is written.
+    __aicore__ inline void Repeat(uint32_t pitch) const { RepeatRow(data_, copies_, pitch); }
+
+    // dst[row, :] = src[row, :] op this
+    template <Op kOp>
+    __aicore__ inline void Apply(const Floats& dst, const Floats& src, const Tile& tile) const {
+        for (uint32_t row = 0; row < tile.rows; row += copies_) {
+            const uint32_t at = row * tile.pitch;
+            Issue<kOp>(dst[at], src[at], data_, static_cast<int32_t>(LanesFrom(row, tile)));
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    // As a running sum over rows, each copy takes a share of them, and Total() adds the copies.
+    __aicore__ inline void Clear(uint32_t pitch) const { Fill(data_, 0.0F, copies_ * pitch); }
+
+    __aicore__ inline void Accumulate(const Floats& src, const Tile& tile) const {
+        for (uint32_t row = 0; row < tile.rows; row += copies_) {
+            Update<Op::kAdd>(data_, src[row * tile.pitch], LanesFrom(row, tile));
+        }
+    }
+
+    __aicore__ inline const Floats& Total(uint32_t pitch) const {
+        FoldRows<Op::kAdd>(data_, copies_, pitch);
+        return data_;
+    }
+
+private:
+    __aicore__ inline uint32_t LanesFrom(uint32_t row, const Tile& tile) const {
+        return Smaller(copies_, tile.rows - row) * tile.pitch;
+    }
+
+    Floats data_;
+    uint32_t copies_;
+};
+
+// Loads a few short vectors of one length through a borrowed work buffer: as many at once as it has rows,
+// since each round trip leaves the vector unit idle.
+class VectorQueue {
+public:
+    __aicore__ inline VectorQueue(const Floats& landing, uint32_t landingRows, uint32_t columns)
+        : landing_(landing), landingRows_(landingRows), columns_(columns), pitch_(PitchFor(columns)) {}
+
+    // An absent array is passed over.
+    __aicore__ inline void Push(const GlobalArray& array, int64_t offset) {
+        if (array.Present()) {
+            arrays_[pushed_] = &array;
+            offsets_[pushed_++] = offset;
+        }
+    }
+
+    __aicore__ inline void Pop(const Floats& dst) {
+        if (popped_ % landingRows_ == 0) {
+            Fence<HardEvent::V_MTE2>();
+            for (uint32_t index = popped_; index < Smaller(pushed_, popped_ + landingRows_); ++index) {
+                arrays_[index]->CopyIn(Slot(index), RowTile(offsets_[index], columns_));
+            }
+            Fence<HardEvent::MTE2_V>();
+        }
+        arrays_[popped_]->Widen(dst, Slot(popped_), pitch_);
+        ++popped_;
+    }
+
+private:
+    static constexpr uint32_t kCapacity = 4;
+
+    __aicore__ inline Bytes Slot(uint32_t index) const {
+        return landing_[index % landingRows_ * pitch_].ReinterpretCast<uint8_t>();
+    }
+
+    Floats landing_;
+    uint32_t landingRows_;
+    uint32_t columns_;
+    uint32_t pitch_;
+    const GlobalArray* arrays_[kCapacity] = {};
+    int64_t offsets_[kCapacity] = {};
+    uint32_t pushed_ = 0;
+    uint32_t popped_ = 0;
+};
+
+}  // namespace nk
+
+#endif  // NK_COMMON_COLUMN_OPS_H

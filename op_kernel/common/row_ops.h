@@ -1,0 +1,152 @@
+// Between a tile and one value for each of its rows: reductions and broadcasts, all on the vector unit.
+#ifndef NK_COMMON_ROW_OPS_H
+#define NK_COMMON_ROW_OPS_H
+
+#include "global_array.h"
+
+namespace nk {
+
+class RowOps {
+public:
+    __aicore__ inline RowOps(const UnifiedBuffer& ub, const RowScratch& scratch)
+        : blockResults_(ub.FloatsAt(scratch.blockResults)),
+          repeatResults_(ub.FloatsAt(scratch.repeatResults)),
+          rowBlocks_(ub.FloatsAt(scratch.rowBlocks)) {}
+
+    // dst[row] = the sum (kAdd) or maximum (kMax) of that row. Block reductions take a cycle for 64 lanes
+    // and whole-repeat reductions seven, so the former do all but the last step.
+    template <Op kOp>
+    __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile) const {
+        Rows left{data, tile.rows, tile.columns, tile.pitch};
+        if (left.columns == kRepeatFloats && left.count % kBlockFloats == 0) {
+            ReduceBlocks<kOp>(blockResults_, data, left.count, kRepeatFloats, 1, kBlockFloats);
+            ReduceBlocks<kOp>(dst, blockResults_, left.count / kBlockFloats, kRepeatFloats, 1, kBlockFloats);
+            return;
+        }
+        for (uint32_t level = 0; left.columns > kRepeatFloats; ++level) {
+            // Folding overwrites its input, so it is for scratch only.
+            if (level > 0 && FoldsCheaply(left)) {
+                FoldStripes<kOp>(left);
+            } else {
+                ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
+            }
+        }
+        ReduceRepeats<kOp>(dst, left);
+    }
+
+    // data[row, :] = data[row, :] op values[row]. `values` starts on a block.
+    template <Op kOp>
+    __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Tile& tile) const {
+        AscendC::Brcb(rowBlocks_, values, static_cast<uint8_t>(CeilDiv(tile.rows, kBlockFloats)),
+                      AscendC::BrcbRepeatParams(1, kBlockFloats));
+        AscendC::PipeBarrier<PIPE_V>();
+        const uint32_t stripes = CeilDiv(tile.pitch, kRepeatFloats);
+        const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
+        const uint64_t mask = Smaller(tile.pitch, kRepeatFloats);
+        if (stripes < tile.rows && pitchBlocks <= kMaxStrideBlocks) {
+            const AscendC::BinaryRepeatParams downRows(1, 1, 0, pitchBlocks, pitchBlocks, 1);
+            for (uint32_t stripe = 0; stripe < stripes; ++stripe) {
+                const Floats lanes = data[stripe * kRepeatFloats];
+                Issue<kOp>(lanes, lanes, rowBlocks_, mask, static_cast<uint8_t>(tile.rows), downRows);
+            }
+        } else {
+            const AscendC::BinaryRepeatParams alongRow(1, 1, 0, kBlockFloats, kBlockFloats, 0);
+            for (uint32_t row = 0; row < tile.rows; ++row) {
+                const Floats lanes = data[row * tile.pitch];
+                Issue<kOp>(lanes, lanes, rowBlocks_[row * kBlockFloats], mask, static_cast<uint8_t>(stripes),
+                           alongRow);
+            }
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+private:
+    // What is left to reduce.
+    struct Rows {
+        Floats data;
+        uint32_t count;
+        uint32_t columns;
+        uint32_t pitch;
+    };
+
+    __aicore__ static inline bool ShrinksAtOnce(const Rows& rows) {
+        return rows.count == 1 || rows.pitch % kRepeatFloats == 0;
+    }
+
+    // Folding takes an instruction for each further stripe of 64 columns; shrinking one, or one a row.
+    __aicore__ static inline bool FoldsCheaply(const Rows& rows) {
+        return CeilDiv(rows.columns, kRepeatFloats) - 1 <= (ShrinksAtOnce(rows) ? 1 : rows.count);
+    }
+
+    template <Op kOp>
+    __aicore__ static inline void FoldStripes(Rows& rows) {
+        const uint32_t pitchBlocks = rows.pitch / kBlockFloats;
+        const AscendC::BinaryRepeatParams downRows(1, 1, 1, pitchBlocks, pitchBlocks, pitchBlocks);
+        for (uint32_t column = kRepeatFloats; column < rows.columns; column += kRepeatFloats) {
+            const uint64_t mask = Smaller(rows.columns - column, kRepeatFloats);
+            Issue<kOp>(rows.data, rows.data, rows.data[column], mask, static_cast<uint8_t>(rows.count),
+                       downRows);
+            AscendC::PipeBarrier<PIPE_V>();
+        }
+        rows.columns = kRepeatFloats;
+    }
+
+    // Leaves an eighth of the columns. Whole repeats are read, so padding makes garbage results beyond
+    // the new width, which the next step leaves out.
+    template <Op kOp>
+    __aicore__ static inline void ShrinkByBlocks(Rows& rows, const Floats& dst) {
+        const uint32_t repeats = CeilDiv(rows.pitch, kRepeatFloats);
+        const uint32_t pitch = repeats * kBlockFloats;
+        if (ShrinksAtOnce(rows)) {
+            ReduceBlocks<kOp>(dst, rows.data, rows.count * repeats, kRepeatFloats, 1, kBlockFloats);
+        } else {
+            for (uint32_t row = 0; row < rows.count; ++row) {
+                ReduceBlocks<kOp>(dst[row * pitch], rows.data[row * rows.pitch], repeats, kRepeatFloats, 1,
+                                  kBlockFloats);
+            }
+        }
+        if (rows.columns % kBlockFloats != 0) {
+            // One block of each row mixes data with padding: redo its repeat under a mask.
+            const uint32_t last = rows.columns / kRepeatFloats;
+            ReduceBlocks<kOp>(dst[last * kBlockFloats], rows.data[last * kRepeatFloats], rows.count,
+                              rows.columns % kRepeatFloats, repeats, rows.pitch / kBlockFloats);
+        }
+        rows.data = dst;
+        rows.columns = CeilDiv(rows.columns, kBlockFloats);
+        rows.pitch = pitch;
+    }
+
+    template <Op kOp>
+    __aicore__ static inline void ReduceBlocks(const Floats& dst, const Floats& src, int32_t repeats,
+                                               int32_t mask, int32_t dstStrideBlocks,
+                                               int32_t srcStrideBlocks) {
+        if constexpr (kOp == Op::kAdd) {
+            AscendC::BlockReduceSum(dst, src, repeats, mask, dstStrideBlocks, 1, srcStrideBlocks);
+        } else {
+            AscendC::BlockReduceMax(dst, src, repeats, mask, dstStrideBlocks, 1, srcStrideBlocks);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    template <Op kOp>
+    __aicore__ static inline void ReduceRepeats(const Floats& dst, const Rows& rows) {
+        const auto mask = static_cast<int32_t>(rows.columns);
+        const auto repeats = static_cast<int32_t>(rows.count);
+        const auto pitchBlocks = static_cast<int32_t>(rows.pitch / kBlockFloats);
+        if constexpr (kOp == Op::kAdd) {
+            AscendC::WholeReduceSum(dst, rows.data, mask, repeats, 1, 1, pitchBlocks);
+        } else {
+            AscendC::WholeReduceMax(dst, rows.data, mask, repeats, 1, 1, pitchBlocks,
+                                    AscendC::ReduceOrder::ORDER_ONLY_VALUE);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    Floats blockResults_;
+    Floats repeatResults_;
+    Floats rowBlocks_;
+};
+
+}  // namespace nk
+
+#endif  // NK_COMMON_ROW_OPS_H

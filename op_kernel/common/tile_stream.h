@@ -1,0 +1,130 @@
+// Streams of tiles between global memory and float32 work buffers, overlapped with the arithmetic.
+//
+// A tile is converted out of its staging slot before any arithmetic, so even with one slot the next copy
+// runs while the vector unit works. A second slot also covers the conversion itself.
+#ifndef NK_COMMON_TILE_STREAM_H
+#define NK_COMMON_TILE_STREAM_H
+
+#include "global_array.h"
+
+namespace nk {
+
+// `rows` rows cut into tiles like `first`; the last one may be shorter.
+struct TileWalk {
+    Tile first;
+    int64_t rows;
+};
+
+// The tile that starts `row` rows into the walk.
+__aicore__ inline Tile TileAt(const TileWalk& walk, int64_t row) {
+    Tile tile = walk.first;
+    tile.offset += row * tile.stride;
+    tile.rows = static_cast<uint32_t>(Smaller<int64_t>(tile.rows, walk.rows - row));
+    return tile;
+}
+
+// Staging slots that a producer pipe fills and a consumer pipe drains, in turn. Every slot starts free and
+// is waited for at the end: a flag left set would hang the next kernel on this core.
+template <HardEvent kFilled, HardEvent kDrained>
+class SlotRing {
+public:
+    __aicore__ inline SlotRing(const UnifiedBuffer& ub, const Staging& staging)
+        : memory_(ub.BytesAt(staging.offset)), slotBytes_(staging.slotBytes), slots_(staging.slots) {
+        for (uint32_t slot = 0; slot < slots_; ++slot) {
+            filled_[slot] = GetTPipePtr()->AllocEventID<kFilled>();
+            drained_[slot] = GetTPipePtr()->AllocEventID<kDrained>();
+            AscendC::SetFlag<kDrained>(drained_[slot]);
+        }
+    }
+
+    __aicore__ inline ~SlotRing() {
+        for (uint32_t slot = 0; slot < slots_; ++slot) {
+            AscendC::WaitFlag<kDrained>(drained_[slot]);
+            GetTPipePtr()->ReleaseEventID<kFilled>(filled_[slot]);
+            GetTPipePtr()->ReleaseEventID<kDrained>(drained_[slot]);
+        }
+    }
+
+    __aicore__ inline Bytes BeginFill() const {
+        AscendC::WaitFlag<kDrained>(drained_[slot_]);
+        return memory_[slot_ * slotBytes_];
+    }
+
+    __aicore__ inline void EndFill() const { AscendC::SetFlag<kFilled>(filled_[slot_]); }
+
+    __aicore__ inline Bytes BeginDrain() const {
+        AscendC::WaitFlag<kFilled>(filled_[slot_]);
+        return memory_[slot_ * slotBytes_];
+    }
+
+    __aicore__ inline void EndDrain() {
+        AscendC::SetFlag<kDrained>(drained_[slot_]);
+        slot_ = slot_ + 1 == slots_ ? 0 : slot_ + 1;
+    }
+
+private:
+    Bytes memory_;
+    uint32_t slotBytes_;
+    uint32_t slots_;
+    uint32_t slot_ = 0;
+    AscendC::TEventID filled_[kMaxStagingSlots] = {};
+    AscendC::TEventID drained_[kMaxStagingSlots] = {};
+};
+
+class TileReader {
+public:
+    __aicore__ inline TileReader(const GlobalArray& array, const UnifiedBuffer& ub, const Staging& staging)
+        : array_(array), ring_(ub, staging) {}
+
+    __aicore__ inline bool Present() const { return array_.Present(); }
+
+    // Starts the first copy. Every tile of the walk must then be taken with Next().
+    __aicore__ inline void Start(const TileWalk& walk) {
+        walk_ = walk;
+        row_ = 0;
+        Prefetch();
+    }
+
+    __aicore__ inline void Next(const Floats& dst) {
+        array_.Widen(dst, ring_.BeginDrain(), Lanes(TileAt(walk_, row_)));
+        ring_.EndDrain();
+        row_ += walk_.first.rows;
+        Prefetch();
+    }
+
+private:
+    __aicore__ inline void Prefetch() {
+        if (Present() && row_ < walk_.rows) {
+            array_.CopyIn(ring_.BeginFill(), TileAt(walk_, row_));
+            ring_.EndFill();
+        }
+    }
+
+    GlobalArray array_;
+    SlotRing<HardEvent::MTE2_V, HardEvent::V_MTE2> ring_;
+    TileWalk walk_ = {};
+    int64_t row_ = 0;
+};
+
+class TileWriter {
+public:
+    __aicore__ inline TileWriter(const GlobalArray& array, const UnifiedBuffer& ub, const Staging& staging)
+        : array_(array), ring_(ub, staging) {}
+
+    __aicore__ inline bool Present() const { return array_.Present(); }
+
+    __aicore__ inline void Put(const Floats& src, const Tile& tile) {
+        array_.Narrow(ring_.BeginFill(), src, Lanes(tile));
+        ring_.EndFill();
+        array_.CopyOut(ring_.BeginDrain(), tile);
+        ring_.EndDrain();
+    }
+
+private:
+    GlobalArray array_;
+    SlotRing<HardEvent::V_MTE3, HardEvent::MTE3_V> ring_;
+};
+
+}  // namespace nk
+
+#endif  // NK_COMMON_TILE_STREAM_H

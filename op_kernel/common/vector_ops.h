@@ -1,0 +1,140 @@
+// Element-wise float32 steps. Each ends in a barrier, so its result is ready for the next one.
+#ifndef NK_COMMON_VECTOR_OPS_H
+#define NK_COMMON_VECTOR_OPS_H
+
+#include "kernel_operator.h"
+#include "tiling_types.h"
+
+namespace nk {
+
+using Floats = AscendC::LocalTensor<float>;
+using Bytes = AscendC::LocalTensor<uint8_t>;
+using AscendC::HardEvent;
+
+template <class T>
+__aicore__ inline T Smaller(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <class T>
+__aicore__ inline T CeilDiv(T value, T divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+__aicore__ inline uint32_t RoundUp(uint32_t value, uint32_t step) {
+    return CeilDiv(value, step) * step;
+}
+
+// The device compiler has no conversion from an unsigned type to float.
+__aicore__ inline float CountAsFloat(uint32_t count) {
+    return static_cast<float>(static_cast<int32_t>(count));
+}
+
+// The Unified Buffer as one allocation. The host lays it out, so that it can keep operands off each
+// other's banks and knows that the plan fits.
+class UnifiedBuffer {
+public:
+    __aicore__ inline UnifiedBuffer(AscendC::TPipe& pipe, uint32_t bytes) {
+        pipe.InitBuffer(buffer_, bytes);
+        whole_ = buffer_.Get<uint8_t>();
+    }
+    __aicore__ inline Bytes BytesAt(uint32_t offset) const { return whole_[offset]; }
+    __aicore__ inline Floats FloatsAt(uint32_t offset) const {
+        return whole_[offset].ReinterpretCast<float>();
+    }
+
+private:
+    AscendC::TBuf<AscendC::TPosition::VECCALC> buffer_;
+    Bytes whole_;
+};
+
+// Later work on the event's target pipe waits for all earlier work on its source pipe.
+template <HardEvent kEvent>
+__aicore__ inline void Fence() {
+    const AscendC::TEventID id = GetTPipePtr()->FetchEventID(kEvent);
+    AscendC::SetFlag<kEvent>(id);
+    AscendC::WaitFlag<kEvent>(id);
+}
+
+enum class Op { kAdd, kSub, kMul, kDiv, kMax, kMulAdd };
+
+// One instruction, with no barrier. kMulAdd is dst += a * b. The extent is a count, or a mask, a number
+// of repeats and their strides.
+template <Op kOp, class... Extent>
+__aicore__ inline void Issue(const Floats& dst, const Floats& a, const Floats& b, const Extent&... extent) {
+    if constexpr (kOp == Op::kAdd) {
+        AscendC::Add(dst, a, b, extent...);
+    } else if constexpr (kOp == Op::kSub) {
+        AscendC::Sub(dst, a, b, extent...);
+    } else if constexpr (kOp == Op::kMul) {
+        AscendC::Mul(dst, a, b, extent...);
+    } else if constexpr (kOp == Op::kDiv) {
+        AscendC::Div(dst, a, b, extent...);
+    } else if constexpr (kOp == Op::kMax) {
+        AscendC::Max(dst, a, b, extent...);
+    } else {
+        AscendC::MulAddDst(dst, a, b, extent...);
+    }
+}
+
+template <Op kOp>
+__aicore__ inline void Compute(const Floats& dst, const Floats& a, const Floats& b, uint32_t count) {
+    Issue<kOp>(dst, a, b, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+// dst = dst op src
+template <Op kOp>
+__aicore__ inline void Update(const Floats& dst, const Floats& src, uint32_t count) {
+    Compute<kOp>(dst, dst, src, count);
+}
+
+__aicore__ inline void Scale(const Floats& dst, const Floats& src, float factor, uint32_t count) {
+    AscendC::Muls(dst, src, factor, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+__aicore__ inline void Offset(const Floats& dst, const Floats& src, float addend, uint32_t count) {
+    AscendC::Adds(dst, src, addend, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+// Multiplying by one keeps the sign of a zero, and takes any count.
+__aicore__ inline void Assign(const Floats& dst, const Floats& src, uint32_t count) {
+    Scale(dst, src, 1.0F, count);
+}
+
+__aicore__ inline void Fill(const Floats& dst, float value, uint32_t count) {
+    AscendC::Duplicate(dst, value, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+// dst = 1 / sqrt(variance + epsilon). The chip's Rsqrt is good to about three digits only.
+__aicore__ inline void InverseDeviation(const Floats& dst, const Floats& variance, float epsilon,
+                                        const Floats& ones, uint32_t count) {
+    Offset(dst, variance, epsilon, count);
+    AscendC::Sqrt(dst, dst, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+    Compute<Op::kDiv>(dst, ones, dst, count);
+}
+
+// Copies the first row until there are `rows` of it.
+__aicore__ inline void RepeatRow(const Floats& data, uint32_t rows, uint32_t pitch) {
+    for (uint32_t done = 1; done < rows; done *= 2) {
+        Assign(data[done * pitch], data, Smaller(done, rows - done) * pitch);
+    }
+}
+
+// Reduces all rows into the first, as a tree whose shape depends on `rows` alone.
+template <Op kOp>
+__aicore__ inline void FoldRows(const Floats& data, uint32_t rows, uint32_t pitch) {
+    while (rows > 1) {
+        const uint32_t kept = CeilDiv(rows, 2U);
+        Update<kOp>(data, data[kept * pitch], (rows - kept) * pitch);
+        rows = kept;
+    }
+}
+
+}  // namespace nk
+
+#endif  // NK_COMMON_VECTOR_OPS_H
