@@ -10,8 +10,8 @@ namespace ge {
 // y = (x - mean) / sqrt(variance + epsilon) * gamma + beta, over the axes from begin_norm_axis on.
 //
 // gamma and beta have the shape of x from begin_params_axis on, and its dtype or float32. mean and variance
-// keep the rank of x. impl_mode is "high_performance", "high_precision" or "keep_fp16"; all three compute
-// in float32.
+// keep the rank of x. implementation is the impl_mode of the torch op: "high_performance", "high_precision"
+// or "keep_fp16". All three compute in float32.
 REG_OP(NkLayerNorm)
     .INPUT(x, TensorType({DT_FLOAT, DT_FLOAT16, DT_BF16}))
     .OPTIONAL_INPUT(gamma, TensorType({DT_FLOAT, DT_FLOAT16, DT_BF16}))
@@ -22,7 +22,7 @@ REG_OP(NkLayerNorm)
     .ATTR(begin_norm_axis, Int, 0)
     .ATTR(begin_params_axis, Int, 0)
     .ATTR(epsilon, Float, 1e-7)
-    .ATTR(impl_mode, String, "high_performance")
+    .ATTR(implementation, String, "high_performance")
     .OP_END_FACTORY_REG(NkLayerNorm)
 
 // As NkLayerNorm, keeping rstd = 1 / sqrt(variance + epsilon).

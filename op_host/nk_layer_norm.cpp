@@ -201,7 +201,8 @@ public:
     explicit NkLayerNorm(const char* name) : OpDef(name) {
         nk::layer_norm::DefineForward<false>(*this);
         Attr("epsilon").AttrType(OPTIONAL).Float(1e-7F);
-        Attr("impl_mode").AttrType(OPTIONAL).String("high_performance");
+        // Not "impl_mode": the Python that CANN generates for each operator has an argument of that name.
+        Attr("implementation").AttrType(OPTIONAL).String("high_performance");
     }
 };
 OP_ADD(NkLayerNorm);
