@@ -1,0 +1,43 @@
+# Every target does its own set-up. To use an environment that you already have: make VENV=<its folder> ...
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -name _native -prune -o \
+                         \( -name '*.cpp' -o -name '*.h' \) -print)
+
+.PHONY: run test lint format build installer clean
+
+run: build  ## forward and backward at Flux's size, on the simulator and the CPU
+	$(BIN)/python examples/flux_forward_backward.py
+
+test: lint
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+lint: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python cmake/tidy.py
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+installer:  ## the .run package for C and GE users; needs a CANN toolkit
+	$(PYTHON) cmake/op_package.py
+
+clean:
+	rm -rf build dist python/normkit/_native
+
+$(VENV)/.installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,192 @@
+// The two phases of an aclnn call: check and tile, then launch. As in CANN, InferShape plays no part.
+#include "ascsim/aclnn_call.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+
+#include "errors.h"
+#include "host_functions.h"
+#include "stream.h"
+
+// Holds copies of the descriptors, since the caller may destroy its own before the launch.
+struct aclOpExecutor {
+    struct Slot {
+        std::string name;
+        ascsim::ArgumentRole role;
+        std::optional<aclTensor> tensor;
+        std::optional<uint64_t> stagingOffset;  // where in the workspace a strided input is made contiguous
+    };
+
+    std::string opType;
+    std::vector<Slot> slots;
+    const ascsim::ChipInfo* chip = nullptr;
+    ascsim::KernelEntry entry = nullptr;  // null when every output is empty, and nothing is launched
+    ascsim::host::Tiling tiling;
+    uint64_t workspaceBytes = 0;
+};
+
+namespace ascsim::host {
+namespace {
+
+using Slot = aclOpExecutor::Slot;
+
+constexpr uint64_t kStagingAlignment = 512;
+
+bool HasOperand(const std::vector<OperandSchema>& operands, const std::string& name) {
+    return std::any_of(operands.begin(), operands.end(),
+                       [&](const auto& operand) { return operand.name == name; });
+}
+
+std::vector<Slot> MakeSlots(const OpSchema& schema, const Arguments& arguments) {
+    std::vector<Slot> slots;
+    const auto add = [&](const OperandSchema& operand, const aclTensor* tensor, ArgumentRole role) {
+        const bool inPlace =
+            HasOperand(schema.inputs, operand.name) && HasOperand(schema.outputs, operand.name);
+        Slot& slot = slots.emplace_back(Slot{operand.name, inPlace ? ArgumentRole::kInPlace : role, {}, {}});
+        if (tensor != nullptr) {
+            CheckTensor(*tensor, schema.type + ": " + operand.name);
+            slot.tensor = *tensor;
+        } else if (!operand.optional) {
+            throw Failure(kNullParameter,
+                          schema.type + ": the required operand " + operand.name + " is null");
+        }
+    };
+    for (size_t index = 0; index < schema.inputs.size(); ++index) {
+        add(schema.inputs[index], arguments.inputs[index], ArgumentRole::kInput);
+    }
+    for (size_t index = 0; index < schema.outputs.size(); ++index) {
+        add(schema.outputs[index], arguments.outputs[index], ArgumentRole::kOutput);
+    }
+    return slots;
+}
+
+// CANN picks the binary by the required operands alone, and does not look at the dtypes of the others.
+const std::string& FindBinary(const OpRecord& op, const Node& node, const ChipInfo& chip) {
+    const auto& units = op.builtComputeUnits;
+    if (std::find(units.begin(), units.end(), chip.computeUnit) == units.end()) {
+        throw Failure(kKernelNotFound,
+                      op.schema.type + " was not built for " + chip.socName + " (" + chip.computeUnit + ")");
+    }
+    std::string key;
+    std::string described;
+    const auto append = [&](const std::vector<OperandSchema>& schemas, const std::vector<Operand>& operands) {
+        for (size_t index = 0; index < schemas.size(); ++index) {
+            if (!schemas[index].optional) {
+                const std::string dtype = DtypeName(operands[index].dtype);
+                described += (key.empty() ? "" : ", ") + schemas[index].name + " " + dtype;
+                key += (key.empty() ? "" : ",") + dtype;
+            }
+        }
+    };
+    append(op.schema.inputs, node.inputs);
+    append(op.schema.outputs, node.outputs);
+    const auto found = op.binaries.find(key);
+    if (found == op.binaries.end()) {
+        throw Failure(kInvalidParameter,
+                      op.schema.type + ": its OpDef has no dtype combination with " + described);
+    }
+    return found->second;
+}
+
+bool WritesAnything(const std::vector<Slot>& slots) {
+    return std::any_of(slots.begin(), slots.end(), [](const Slot& slot) {
+        return slot.role != ArgumentRole::kInput && slot.tensor && slot.tensor->Elements() != 0;
+    });
+}
+
+// CANN would hand any other strided tensor to the kernel as if it were contiguous.
+void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
+    const bool autoContiguous = std::any_of(schema.inputs.begin(), schema.inputs.end(),
+                                            [](const OperandSchema& input) { return input.autoContiguous; });
+    for (Slot& slot : call.slots) {
+        if (!slot.tensor || IsContiguous(*slot.tensor)) {
+            continue;
+        }
+        if (slot.role != ArgumentRole::kInput || !autoContiguous) {
+            throw Failure(kInvalidParameter, schema.type + ": " + slot.name + " must be contiguous");
+        }
+        const uint64_t offset =
+            (call.workspaceBytes + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
+        slot.stagingOffset = offset;
+        call.workspaceBytes = offset + slot.tensor->Bytes();
+    }
+}
+
+std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& arguments) {
+    const OpRecord& op = FindOp(opType);
+    Node node = MakeNode(op.schema, arguments, false);
+    auto call = std::make_unique<aclOpExecutor>();
+    call->opType = opType;
+    call->slots = MakeSlots(op.schema, arguments);
+    call->chip = &SelectedChip();
+    const std::string& binary = FindBinary(op, node, *call->chip);
+    if (WritesAnything(call->slots)) {
+        call->tiling = RunTiling(op, node, *call->chip);
+        call->workspaceBytes = call->tiling.workspaceBytes;
+        PlanStaging(op.schema, *call);
+        call->entry = LoadKernel(binary);
+    }
+    return call;
+}
+
+void Run(aclOpExecutor& call, uint8_t* workspace) {
+    Tiling& tiling = call.tiling;
+    KernelLaunch launch{
+        call.opType, call.chip, call.entry, {}, tiling.blockDim, tiling.key, tiling.scheduleMode == 1};
+    for (const Slot& slot : call.slots) {
+        KernelArgument& argument =
+            launch.arguments.emplace_back(KernelArgument{slot.name, slot.role, nullptr, 0});
+        if (slot.tensor) {
+            argument.data = slot.tensor->Data();
+            argument.bytes = slot.tensor->Bytes();
+            if (slot.stagingOffset) {
+                argument.data = workspace + *slot.stagingOffset;
+                Gather(*slot.tensor, argument.data);
+            }
+        }
+    }
+    launch.arguments.push_back({"workspace", ArgumentRole::kWorkspace, workspace, tiling.workspaceBytes});
+    launch.arguments.push_back({"tiling", ArgumentRole::kTiling, tiling.data.data(), tiling.data.size()});
+    try {
+        RunKernel(launch);
+    } catch (const KernelFault& fault) {
+        throw Failure(kRuntimeError, fault.what());
+    }
+}
+
+}  // namespace
+
+aclnnStatus PrepareCall(const char* opType, std::initializer_list<const aclTensor*> inputs,
+                        std::initializer_list<const void*> attrs,
+                        std::initializer_list<const aclTensor*> outputs, uint64_t* workspaceSize,
+                        aclOpExecutor** executor) {
+    return StatusOf([&] {
+        if (workspaceSize == nullptr || executor == nullptr) {
+            throw Failure(kNullParameter,
+                          std::string(opType) + ": workspaceSize and executor must not be null");
+        }
+        *executor = Prepare(opType, {inputs, attrs, outputs}).release();
+        *workspaceSize = (*executor)->workspaceBytes;
+    });
+}
+
+aclnnStatus LaunchCall(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream) {
+    return StatusOf([&] {
+        const std::shared_ptr<aclOpExecutor> call(executor);
+        if (call == nullptr) {
+            throw Failure(kNullParameter, "the executor is null");
+        }
+        const uint64_t given = workspace == nullptr ? 0 : workspaceSize;
+        if (given < call->workspaceBytes) {
+            throw Failure(kInvalidParameter, call->opType + " needs a workspace of " +
+                                                 std::to_string(call->workspaceBytes) + " bytes, got " +
+                                                 std::to_string(given));
+        }
+        if (call->entry != nullptr) {
+            Submit(stream, [call, workspace] { Run(*call, static_cast<uint8_t*>(workspace)); });
+        }
+    });
+}
+
+}  // namespace ascsim::host

@@ -1,0 +1,132 @@
+#include "host_functions.h"
+
+#include "errors.h"
+#include "register/op_impl_registry.h"
+#include "tiling/platform/platform_ascendc.h"
+
+namespace ascsim::host {
+namespace {
+
+// CANN keeps the end of the Unified Buffer for itself and reports the rest.
+constexpr uint64_t kReservedUnifiedBufferBytes = 256;
+
+// Operator code cannot make a context, in CANN or here.
+template <class Context>
+struct Constructible : Context {
+    template <class... Extra>
+    explicit Constructible(Node& node, Extra... extra) : Context(node, extra...) {}
+};
+
+Operand MakeOperand(const aclTensor* tensor, const std::string& name) {
+    Operand operand;
+    if (tensor == nullptr) {
+        return operand;
+    }
+    if (tensor->dims.size() > gert::Shape::kMaxDimNum) {
+        throw Failure(kInvalidParameter, name + " has more axes than a CANN shape holds");
+    }
+    operand.present = true;
+    operand.dtype = tensor->dtype;
+    for (const int64_t dim : tensor->dims) {
+        operand.shape.MutableOriginShape().AppendDim(dim);
+        operand.shape.MutableStorageShape().AppendDim(dim);
+    }
+    return operand;
+}
+
+AttrValue MakeAttr(const AttrSchema& attr, const void* value, const std::string& opType) {
+    if (value == nullptr) {
+        if (!attr.optional) {
+            throw Failure(kNullParameter, opType + ": the required attribute " + attr.name + " is null");
+        }
+        return attr.value;
+    }
+    switch (attr.value.Kind()) {
+        case AttrKind::kBool:
+            return AttrValue::Bool(*static_cast<const bool*>(value));
+        case AttrKind::kInt:
+            return AttrValue::Int(*static_cast<const int64_t*>(value));
+        case AttrKind::kFloat:
+            return AttrValue::Float(static_cast<float>(*static_cast<const double*>(value)));
+        case AttrKind::kString:
+            return AttrValue::String(static_cast<const char*>(value));
+        case AttrKind::kListBool:
+            return AttrValue::ListBool(static_cast<const aclBoolArray*>(value)->values);
+        case AttrKind::kListInt:
+            return AttrValue::ListInt(static_cast<const aclIntArray*>(value)->values);
+        case AttrKind::kListFloat:
+            return AttrValue::ListFloat(static_cast<const aclFloatArray*>(value)->values);
+        default:
+            throw Failure(kInnerError, opType + ": the attribute " + attr.name + " has no type");
+    }
+}
+
+template <class Context>
+void Call(uint32_t (*function)(Context*), Context& context, const char* what, int32_t refusalCode) {
+    const std::string opType = context.GetNodeType();
+    if (function == nullptr) {
+        throw Failure(kInnerError, opType + " has registered no " + what + " function");
+    }
+    if (function(&context) != ge::GRAPH_SUCCESS) {
+        throw Failure(refusalCode, opType + ": " + what + " refused the call");
+    }
+}
+
+}  // namespace
+
+Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph) {
+    if (arguments.inputs.size() != schema.inputs.size() || arguments.attrs.size() != schema.attrs.size() ||
+        arguments.outputs.size() != schema.outputs.size()) {
+        throw Failure(kInnerError, schema.type + " was called with arguments that are not its OpDef's");
+    }
+    Node node;
+    node.type = schema.type.c_str();
+    node.inGraph = inGraph;
+    for (size_t index = 0; index < schema.inputs.size(); ++index) {
+        const OperandSchema& input = schema.inputs[index];
+        if (arguments.inputs[index] == nullptr && !input.optional) {
+            throw Failure(kNullParameter, schema.type + ": the required input " + input.name + " is null");
+        }
+        node.inputs.push_back(MakeOperand(arguments.inputs[index], input.name));
+    }
+    for (size_t index = 0; index < schema.outputs.size(); ++index) {
+        node.outputs.push_back(MakeOperand(arguments.outputs[index], schema.outputs[index].name));
+    }
+    for (size_t index = 0; index < schema.attrs.size(); ++index) {
+        node.attrs.push_back(MakeAttr(schema.attrs[index], arguments.attrs[index], schema.type));
+    }
+    return node;
+}
+
+void InferShape(const OpRecord& op, Node& node) {
+    Constructible<gert::InferShapeContext> context(node);
+    Call<gert::InferShapeContext>(op.functions.inferShape, context, "InferShape", kInferenceError);
+}
+
+void InferDataType(const OpRecord& op, Node& node) {
+    Constructible<gert::InferDataTypeContext> context(node);
+    Call<gert::InferDataTypeContext>(op.functions.inferDataType, context, "InferDataType", kInferenceError);
+}
+
+Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
+    PlatformFacts facts{chip.vectorCores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
+                        chip.unifiedBufferBytes - kReservedUnifiedBufferBytes, chip.l2Bytes};
+    Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));
+    Call<gert::TilingContext>(op.functions.tiling, context, "tiling", kTilingError);
+
+    const gert::TilingData& raw = *context.GetRawTilingData();
+    if (context.GetBlockDim() == 0) {
+        throw Failure(kInnerError, op.schema.type + ": tiling set no block dim");
+    }
+    if (raw.GetDataSize() > raw.GetCapacity()) {
+        throw Failure(kInnerError, op.schema.type + ": the tiling data is larger than its buffer");
+    }
+    const auto* bytes = static_cast<const uint8_t*>(raw.GetData());
+    return {context.GetBlockDim(),
+            context.GetTilingKey(),
+            context.GetScheduleMode(),
+            context.GetWorkspaceNum() == 0 ? 0 : *context.GetWorkspaceSizes(1),
+            {bytes, bytes + raw.GetDataSize()}};
+}
+
+}  // namespace ascsim::host
