@@ -4,6 +4,7 @@ from normkit import nn
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
+from normkit.simulation import simulate
 
 __version__ = "0.1.0"
 
@@ -11,5 +12,6 @@ __all__ = [
     "ada_layer_norm",
     "layer_norm",
     "nn",
+    "simulate",
     "use_backend",
 ]

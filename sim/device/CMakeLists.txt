@@ -5,6 +5,7 @@ target_compile_features(ascsim_device PUBLIC cxx_std_17)
 target_include_directories(ascsim_device
     PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
     PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/../include/ascendc)
+target_link_libraries(ascsim_device PRIVATE ${CMAKE_DL_LIBS})
 # No contraction: a product and a sum must round separately on every host.
 target_compile_options(ascsim_device PRIVATE -O2 -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 set_source_files_properties(arithmetic.cpp conversion.cpp unified_buffer.cpp

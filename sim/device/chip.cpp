@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <limits>
 #include <mutex>
+#include <optional>
 
 #include "fault.h"
 
@@ -21,6 +22,22 @@ struct Hardware {
 std::mutex chipMutex;
 std::vector<std::unique_ptr<Hardware>> hardware;
 Core* running = nullptr;
+
+// Keeping every instruction's call stack would be slow. Launches repeat exactly, so the one that
+// matters is found by running again up to it.
+std::string CallersOfUnordered(const Chip& failed) {
+    if (failed.unordered.serial == 0) {
+        return {};
+    }
+    try {
+        Chip replay(failed.launch, failed.settings);
+        replay.sought = failed.unordered;
+        replay.Run();
+    } catch (const KernelFault& found) {
+        return found.what()[0] == '\n' ? found.what() : "";
+    }
+    return {};
+}
 
 }  // namespace
 
@@ -198,16 +215,17 @@ void Chip::AwaitAll(Core& core, int64_t flag, bool orders) {
 
 void RunKernel(const KernelLaunch& launch) {
     const std::lock_guard lock(chipMutex);
+    std::optional<Chip> chip;
     try {
-        Chip chip(launch, CurrentSettings());
-        chip.Run();
-        if (chip.settings.record) {
-            LogLaunch(chip.report.ToJson(launch, chip.model, chip.settings));
-        } else {
-            chip.report.PrintAlarms(launch.opType);
-        }
+        chip.emplace(launch, CurrentSettings());
+        chip->Run();
     } catch (const std::exception& fault) {
-        throw KernelFault(launch.opType + ": " + fault.what());
+        throw KernelFault(launch.opType + ": " + fault.what() + (chip ? CallersOfUnordered(*chip) : ""));
+    }
+    if (chip->settings.record) {
+        LogLaunch(chip->report.ToJson(launch, chip->model, chip->settings));
+    } else {
+        chip->report.PrintAlarms(launch.opType);
     }
 }
 

@@ -42,6 +42,8 @@ public:
     ScalarCaches scalarCaches;
     TaintOrigins origins;
     Report report;
+    Stamp unordered;  // the earlier instruction of the hazard that ended the launch
+    Stamp sought;     // in a replay: the instruction at which to stop and name the callers
     bool keyWasTested = false;
     bool keyWasMatched = false;
 

@@ -1,6 +1,7 @@
 // The calls by which a kernel learns of its launch, and its explicit syncs.
 #include <cstring>
 
+#include "call_stack.h"
 #include "chip.h"
 #include "fault.h"
 
@@ -26,16 +27,23 @@ void Declare(Core& core, bool mayCrossSync, bool isVectorKernel) {
     core.mayCrossSync = mayCrossSync;
 }
 
-// Lists the current call among the launch's syncs, and says whether it is to order anything.
+// Lists the current call among the launch's syncs, and says whether it is to order anything. Flags are
+// told apart by their caller too, since kernels set and wait for them through one small helper.
 template <typename Detail>
 bool Orders(Core& core, Detail detail) {
-    if (!core.settings.listSyncs && core.settings.droppedSync.empty()) {
+    const std::string& dropped = core.settings.droppedSync;
+    if (!core.settings.listSyncs && dropped.empty()) {
         return true;
     }
     std::string name = Text(core.site, " ", core.call, " ", detail);
-    const bool orders = name != core.settings.droppedSync;
-    core.chip.report.syncs.insert(std::move(name));
-    return orders;
+    if (std::is_same_v<Detail, Event> && (core.settings.listSyncs || dropped.rfind(name, 0) == 0)) {
+        const std::vector<std::string> callers = CallersOf(core.site);
+        name += callers.empty() ? "" : " from " + callers[0];
+    }
+    if (core.settings.listSyncs) {
+        core.chip.report.syncs.insert(name);
+    }
+    return name != dropped;
 }
 
 void RequireCrossCoreSync(Core& core) {

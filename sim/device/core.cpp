@@ -44,12 +44,15 @@ void Core::CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access) {
     const bool compilerAddsIt = settings.autoSync && (pipe == Pipe::kScalar || other == Pipe::kScalar ||
                                                       (pipe == Pipe::kVector && other == Pipe::kVector));
     const Stamp& earlier = conflict->earlier;
-    Alarm(compilerAddsIt ? Check::kAutoSync : Check::kHazard,
-          Text(access.isWrite ? "writes" : "reads", " byte ", conflict->address,
-               " of the Unified Buffer on pipe ", pipe, ", and ", earlier.call, " at ", earlier.site,
-               conflict->earlierIsWrite ? " writes" : " reads", " it on pipe ", other,
-               ". Nothing orders them: missing ", SyncBetween(other, pipe)),
-          earlier.site);
+    const Check check = compilerAddsIt ? Check::kAutoSync : Check::kHazard;
+    if (!chip.report.RepeatAlarm(check, site, earlier.site)) {
+        AlarmUnordered(check,
+                       Text(access.isWrite ? "writes" : "reads", " byte ", conflict->address,
+                            " of the Unified Buffer on pipe ", pipe, ", and ", earlier.call, " at ",
+                            earlier.site, conflict->earlierIsWrite ? " writes" : " reads", " it on pipe ",
+                            other, ". Nothing orders them: missing ", SyncBetween(other, pipe)),
+                       earlier);
+    }
     if (compilerAddsIt && pipe == other) {
         Barrier(pipe);
     } else if (compilerAddsIt) {
@@ -66,6 +69,9 @@ Stamp Core::Issue(Pipe pipe, const LocalAccess* accesses, size_t count) {
     const Stamp stamp{ordering.NextSerial(), site, call, index, pipe};
     for (const LocalAccess* access = accesses; access != accesses + count; ++access) {
         ordering.Record(stamp, *access);
+    }
+    if (stamp.serial == chip.sought.serial && index == chip.sought.core) {
+        throw KernelFault(DescribeCallers(site));
     }
     ++chip.report.instructions;
     if (pipe != Pipe::kScalar) {

@@ -1,5 +1,6 @@
 #include "fault.h"
 
+#include "call_stack.h"
 #include "chip.h"
 
 namespace ascsim {
@@ -40,7 +41,26 @@ std::string NameOf(const Site& site) {
 }
 
 void Refuse(Check check, const std::string& reason) {
-    throw KernelFault(Blame(check, reason));
+    const Core& core = RunningCore();
+    throw KernelFault(Blame(check, reason) + DescribeCallers(core.site));
+}
+
+std::string DescribeCallers(const Site& site) {
+    constexpr size_t kMostShown = 5;
+    const std::vector<std::string> callers = CallersOf(site);
+    std::string text;
+    for (size_t depth = 0; depth < std::min(callers.size(), kMostShown); ++depth) {
+        text += (depth == 0 ? Text("\n  ", site, " is called from ") : ", from ") + callers[depth];
+    }
+    return text;
+}
+
+void AlarmUnordered(Check check, const std::string& reason, const Stamp& earlier) {
+    Core& core = RunningCore();
+    if (check == Check::kHazard && !core.settings.keepGoing) {
+        core.chip.unordered = earlier;
+    }
+    Alarm(check, reason, earlier.site);
 }
 
 void Alarm(Check check, const std::string& reason, const Site& other) {

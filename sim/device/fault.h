@@ -26,6 +26,8 @@ enum class Check : uint8_t {
     kAutoSync,  // not a fault: a sync that the compiler would add
 };
 
+struct Stamp;
+
 const char* NameOf(Check check);
 const char* NameOf(Pipe pipe);
 const char* NameOf(Type type);
@@ -56,6 +58,12 @@ template <typename... Parts>
 // The same, for a rule past which the simulator can go on if it was told to keep going.
 // `other` tells alarms at one site apart.
 void Alarm(Check check, const std::string& reason, const Site& other = Site("", 0));
+
+// An alarm about the current instruction and an earlier one that nothing orders before it.
+void AlarmUnordered(Check check, const std::string& reason, const Stamp& earlier);
+
+// A line of text that lists the kernel's callers of the current call; empty if they are not known.
+std::string DescribeCallers(const Site& site);
 
 inline void RequireField(const char* name, int64_t value, int64_t most) {
     if (value < 0 || value > most) {

@@ -108,12 +108,12 @@ void GlobalMemory::Order(size_t region, int64_t begin, int64_t end, GlobalUse us
             if (!core.Follows(stamp.pipe, earlier)) {
                 const std::string sync =
                     earlier.core == stamp.core ? SyncBetween(earlier.pipe, stamp.pipe) : "SyncAll";
-                Alarm(Check::kHazard,
-                      Text(VerbOf(use), " byte ", at->first, " of ", Name(region), " on pipe ", stamp.pipe,
-                           ", and ", earlier.call, " at ", earlier.site, " ", VerbOf(earlierUse),
-                           " it on pipe ", earlier.pipe, " of core ", earlier.core,
-                           ". Nothing orders them: missing ", sync),
-                      earlier.site);
+                AlarmUnordered(Check::kHazard,
+                               Text(VerbOf(use), " byte ", at->first, " of ", Name(region), " on pipe ",
+                                    stamp.pipe, ", and ", earlier.call, " at ", earlier.site, " ",
+                                    VerbOf(earlierUse), " it on pipe ", earlier.pipe, " of core ",
+                                    earlier.core, ". Nothing orders them: missing ", sync),
+                               earlier);
             }
         };
         const auto requireAll = [&](const Witnesses& witnesses, GlobalUse earlierUse) {

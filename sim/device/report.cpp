@@ -6,6 +6,8 @@
 #include <optional>
 #include <sstream>
 
+#include "c_api.h"
+
 namespace ascsim {
 namespace {
 
@@ -80,8 +82,13 @@ uint64_t UserWorkspaceBytes(const KernelLaunch& launch) {
 
 }  // namespace
 
+bool Report::RepeatAlarm(Check check, const Site& site, const Site& other) {
+    const auto known = alarms_.find({check, site.line, other.line, site.file, other.file});
+    return known != alarms_.end() && ++known->second.count > 0;
+}
+
 void Report::AddAlarm(Check check, const Site& site, const Site& other, const std::string& message) {
-    AlarmRecord& record = alarms_[{check, NameOf(site), NameOf(other)}];
+    AlarmRecord& record = alarms_[{check, site.line, other.line, site.file, other.file}];
     if (record.count++ == 0) {
         record.message = message;
     }

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct TraceEvent {
 
 class Report {
 public:
+    // Counts an alarm that was raised before, so that its message need not be worded again.
+    bool RepeatAlarm(Check check, const Site& site, const Site& other);
     void AddAlarm(Check check, const Site& site, const Site& other, const std::string& message);
     LineCost& CostOf(const Stamp& stamp) {
         return lines_[{stamp.site.line, stamp.site.file, stamp.call, stamp.pipe}];
@@ -53,7 +56,7 @@ private:
     };
 
     std::map<std::tuple<int, const char*, const char*, Pipe>, LineCost> lines_;
-    std::map<std::tuple<Check, std::string, std::string>, AlarmRecord> alarms_;
+    std::map<std::tuple<Check, int, int, std::string_view, std::string_view>, AlarmRecord> alarms_;
 };
 
 // The settings given to ascsim_configure, or else those in the environment's ASCSIM_SETTINGS.
@@ -61,17 +64,3 @@ Settings CurrentSettings();
 void LogLaunch(std::string json);
 
 }  // namespace ascsim
-
-#pragma GCC visibility push(default)
-extern "C" {
-
-// Replaces the settings ("name=value,..."; null for the environment's). Returns null, or why it did not.
-const char* ascsim_configure(const char* settings);
-
-// The launches recorded since the last call, as a JSON array. Valid until this thread calls it again.
-const char* ascsim_take_launches();
-
-// The cycle model's constants as a JSON array of {name, value, source}.
-const char* ascsim_constants();
-}
-#pragma GCC visibility pop

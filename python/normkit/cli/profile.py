@@ -1,0 +1,131 @@
+"""Model an operator on the simulated chip: its time, each pipe's load and the bottleneck.
+
+Every time is modelled; none is an NPU's. With --trace, open the file at ui.perfetto.dev.
+"""
+
+import argparse
+from dataclasses import fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from normkit import simulation
+from normkit.cases import DTYPES, Case, unavoidable_bytes
+from normkit.cli import UsageError, common
+from normkit.simulation import Launch
+
+
+def _parse_constant(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=NUMBER such as sync_all_ns=2000, got {text!r}"
+        ) from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "cases", nargs="*", metavar="OP[/VARIANT]", help="default: ada_layer_norm and its gradient"
+    )
+    parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="default: bf16")
+    parser.add_argument("--shape", action="append", type=common.parse_shape, help="x's, such as 1,4608,3072")
+    parser.add_argument("--soc", default=simulation.DEFAULT_SOC, help="default: %(default)s")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="write a timeline for Perfetto")
+    parser.add_argument("--lines", type=int, default=8, metavar="N", help="show the N costliest source lines")
+    parser.add_argument(
+        "--set", action="append", type=_parse_constant, metavar="NAME=NUMBER", help="change a model constant"
+    )
+    parser.add_argument("--constants", action="store_true", help="list the model's constants and stop")
+    common.add_json_option(parser)
+
+
+def _cases(names: list[str]) -> list[Case]:
+    """An operator's name alone stands for its first variant."""
+    return [common.chosen_cases([name])[0] for name in names or ("ada_layer_norm", "ada_layer_norm_grad")]
+
+
+def _print_launch(title: str, launch: Launch, least_bytes: int, lines: int) -> None:
+    print(f"{title}: {launch.op} on {launch.cores} cores of {launch.soc}")
+    print(
+        f"{launch.micros:.1f} us modelled ({launch.core_micros:.1f} after launch), bound by {launch.bottleneck}"
+    )
+    print(
+        f"{launch.gm_bytes / 1e6:.2f} MB moved ({launch.gm_bytes / least_bytes:.2f} of the operands), "
+        f"{launch.workspace_bytes / 1e6:.2f} MB of workspace, {launch.ub_bytes / 1024:.0f} KiB of Unified Buffer\n"
+    )
+    loads = [
+        (unit, f"{launch.busy_micros[unit]:7.1f}", f"{load:4.0%} {'#' * round(40 * load)}")
+        for unit, load in launch.load.items()
+    ]
+    common.print_table(("unit", "busy us", "load"), loads)
+    costs = [
+        (
+            line.site,
+            line.call,
+            line.pipe,
+            str(line.calls),
+            f"{line.micros:.2f}",
+            f"{line.bank_conflict_micros:.2f}",
+        )
+        for line in launch.lines[: max(lines, 0)]
+    ]
+    if costs:
+        print()
+        common.print_table(("line", "call", "pipe", "calls", "us a core", "of it bank conflicts"), costs)
+    print()
+
+
+def _as_json(launch: Launch) -> dict[str, Any]:
+    shown = {item.name: getattr(launch, item.name) for item in fields(launch) if item.repr}
+    lines = [line._asdict() for line in launch.lines]
+    return {**shown, "load": launch.load, "bottleneck": launch.bottleneck, "lines": lines}
+
+
+def _list_constants(as_json: bool) -> None:
+    constants = simulation.model_constants()
+    if as_json:
+        common.print_json(constants)
+    else:
+        common.print_table(("name", "value", "source"), [list(map(str, row.values())) for row in constants])
+
+
+def _profile(args: argparse.Namespace, cases: list[Case], recording: simulation.Run) -> list[dict[str, Any]]:
+    results = []
+    for case, dtype in product(cases, args.dtype or ["bf16"]):
+        for shape in args.shape or case.bench_shapes[:1]:
+            operands = case.arguments(shape, DTYPES[dtype])
+            seen = len(recording.launches)
+            least_bytes = unavoidable_bytes(operands, case.run(operands))
+            for launch in recording.launches[seen:]:
+                results.append({"case": case.name, "dtype": dtype, "shape": shape, **_as_json(launch)})
+                if not args.json:
+                    _print_launch(
+                        f"{case.name} {dtype} {common.shape_text(shape)}", launch, least_bytes, args.lines
+                    )
+    return results
+
+
+def run(args: argparse.Namespace) -> int:
+    common.require_backend("sim")
+    if args.constants:
+        _list_constants(args.json)
+        return 0
+    cases = _cases(args.cases)
+    if args.trace and not args.trace.parent.is_dir():
+        raise UsageError(f"cannot write {args.trace}: {args.trace.parent} is not a directory")
+    try:
+        with simulation.simulate(
+            args.soc, trace=bool(args.trace), constants=dict(args.set or ())
+        ) as recording:
+            results = _profile(args, cases, recording)
+        if args.trace:
+            recording.write_trace(args.trace)
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from error
+    if args.json:
+        common.print_json({"modelled": True, "launches": results})
+    elif args.trace:
+        print(f"wrote {args.trace}; open it at ui.perfetto.dev")
+    return 0

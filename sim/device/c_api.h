@@ -1,0 +1,30 @@
+// The simulator's controls, for Python and for C programs. Returned text stays valid until the same
+// thread calls the same function again.
+#pragma once
+
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Replaces the settings ("name=value,..."; null for ASCSIM_SETTINGS'). Returns null, or why it did not.
+const char* ascsim_configure(const char* settings);
+
+// The launches recorded since the last call, as a JSON array.
+const char* ascsim_take_launches();
+
+// The cycle model's constants, as a JSON array of {name, value, source}.
+const char* ascsim_constants();
+
+struct AscsimArgument {
+    const char* name;
+    int32_t role;  // an ascsim::ArgumentRole
+    uint8_t* data;
+    uint64_t bytes;
+};
+
+// Runs a kernel's entry symbol with no host code around it. Returns null, or the fault.
+const char* ascsim_launch(const char* name, void* entry, const char* soc, const AscsimArgument* arguments,
+                          uint32_t count, uint32_t blockDim, uint64_t tilingKey, bool batchMode);
+}
+#pragma GCC visibility pop
