@@ -48,12 +48,12 @@ def _cases(names: list[str]) -> list[Case]:
 
 def _print_launch(title: str, launch: Launch, least_bytes: int, lines: int) -> None:
     print(f"{title}: {launch.op} on {launch.cores} cores of {launch.soc}")
-    print(
-        f"{launch.micros:.1f} us modelled ({launch.core_micros:.1f} after launch), bound by {launch.bottleneck}"
-    )
+    after_launch = f"{launch.core_micros:.1f} after launch"
+    print(f"{launch.micros:.1f} us modelled ({after_launch}), bound by {launch.bottleneck}")
     print(
         f"{launch.gm_bytes / 1e6:.2f} MB moved ({launch.gm_bytes / least_bytes:.2f} of the operands), "
-        f"{launch.workspace_bytes / 1e6:.2f} MB of workspace, {launch.ub_bytes / 1024:.0f} KiB of Unified Buffer\n"
+        f"{launch.workspace_bytes / 1e6:.2f} MB of workspace, "
+        f"{launch.ub_bytes / 1024:.0f} KiB of Unified Buffer\n"
     )
     loads = [
         (unit, f"{launch.busy_micros[unit]:7.1f}", f"{load:4.0%} {'#' * round(40 * load)}")
