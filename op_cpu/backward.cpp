@@ -112,9 +112,9 @@ private:
             const int64_t count = std::min(ColumnSum::kCapacity, run.end - row);
             const RowGrid::Index index = grid.IndexOf(row);
             kernels.backward[operands.x->dtype][operands.dy->dtype](
-                {count, width_, grid.RowsFrom(operands.dy, index), grid.RowsFrom(operands.x, index),
-                 grid.RowsFrom(operands.mean, index), grid.RowsFrom(operands.rstd, index),
-                 grid.RowsFrom(operands.gradX, index),
+                {count, width_, grid.PerColumn(), grid.RowsFrom(operands.dy, index),
+                 grid.RowsFrom(operands.x, index), grid.RowsFrom(operands.mean, index),
+                 grid.RowsFrom(operands.rstd, index), grid.RowsFrom(operands.gradX, index),
                  weight == nullptr ? modulation_.Data() : weighted_.Data(),
                  WantsSums() ? sums.dy.Recent(count) : nullptr,
                  WantsSums() ? sums.dyXHat.Recent(count) : nullptr});

@@ -35,10 +35,10 @@ void RunForward(const KernelTable& kernels, const NkRowProblem& problem, const F
             }
             grid.ForEachRun(group, [&](RowRange run) {
                 const RowGrid::Index index = grid.IndexOf(run.begin);
-                kernel({run.end - run.begin, width, problem.epsilon, grid.RowsFrom(operands.x, index),
-                        grid.RowsFrom(operands.out, index), grid.RowsFrom(operands.mean, index),
-                        grid.RowsFrom(operands.rstd, index), grid.RowsFrom(operands.variance, index),
-                        multiplier, addend});
+                kernel({run.end - run.begin, width, grid.PerColumn(), problem.epsilon,
+                        grid.RowsFrom(operands.x, index), grid.RowsFrom(operands.out, index),
+                        grid.RowsFrom(operands.mean, index), grid.RowsFrom(operands.rstd, index),
+                        grid.RowsFrom(operands.variance, index), multiplier, addend});
             });
         });
     });

@@ -19,6 +19,7 @@ struct Rows {
 // out = x_hat * multiplier + addend, for `count` rows.
 struct ForwardRun {
     int64_t count, width;
+    double perColumn;  // 1 / width.
     double epsilon;
     Rows x, out, mean, rstd, variance;
     const float* multiplier;
@@ -28,6 +29,7 @@ struct ForwardRun {
 // The gradient of a ForwardRun. Each row is also added to the two column sums, unless they are null.
 struct BackwardRun {
     int64_t count, width;
+    double perColumn;  // 1 / width.
     Rows dy, x, mean, rstd, gradX;
     const float* multiplier;
     float* sumDy;

@@ -45,6 +45,7 @@ public:
     }
 
     [[nodiscard]] int64_t Width() const { return problem_.shape[rowAxes_]; }
+    [[nodiscard]] double PerColumn() const { return 1.0 / static_cast<double>(Width()); }
     [[nodiscard]] int64_t GroupRows() const { return groupRows_; }
     [[nodiscard]] int64_t Parts() const { return parts_; }
 

@@ -1,23 +1,27 @@
-// The backward of a run of rows. With g = dy * multiplier,
-//     grad_x = rstd * (g - mean(g) - x_hat * mean(g * x_hat)).
+// The backward of a run of rows. With g = dy * multiplier and d = x - mean,
+//     grad_x = rstd * (g - mean(g) - d * rstd^2 * mean(g * d)).
 #pragma once
 
 #include "row_passes.h"
 
 namespace normkit::NK_TARGET {
 
-template <class X, class Dy, int kRows>
-class BackwardBlock {
+template <class X, class Dy>
+class BackwardRow {
 public:
-    NK_INLINE BackwardBlock(const BackwardRun& run, int64_t first) : run_(run), first_(first) {
-        for (int i = 0; i < kRows; ++i) {
-            mean_[i] = run.mean.data == nullptr ? 0 : *RowAt<float>(run.mean, first + i);
-            rstd_[i] = *RowAt<float>(run.rstd, first + i);
-        }
-    }
+    NK_INLINE BackwardRow(const BackwardRun& run, int64_t row)
+        : run_(run),
+          x_(RowAt<X>(run.x, row)),
+          dy_(RowAt<Dy>(run.dy, row)),
+          gradX_(RowAt<X>(run.gradX, row)),
+          mean_(Centred() ? *RowAt<float>(run.mean, row) : 0),
+          rstd_(*RowAt<float>(run.rstd, row)),
+          nextX_(run.x, row, run.width),
+          nextDy_(run.dy, row, run.width),
+          nextGradX_(run.gradX, row, run.width) {}
 
     NK_INLINE void Run() {
-        if (run_.gradX.data == nullptr) {
+        if (gradX_ == nullptr) {
             Reduce<false, true>();
             return;
         }
@@ -30,87 +34,76 @@ public:
     }
 
 private:
-    template <bool kAlongRows, bool kAlongColumns>
+    [[nodiscard]] NK_INLINE bool Centred() const { return run_.mean.data != nullptr; }
+
+    // Without grad_x there is one pass, which must prefetch the inputs at twice the pace.
+    template <bool kHasGradX>
+    NK_INLINE void Prefetch() {
+        nextX_.Advance();
+        nextDy_.Advance();
+        if constexpr (kHasGradX) {
+            nextGradX_.Advance();
+        } else {
+            nextX_.Advance();
+            nextDy_.Advance();
+        }
+    }
+
+    template <bool kAlongRow, bool kAlongColumns>
     NK_INLINE void Reduce() {
         for (int64_t begin = 0; begin < run_.width; begin += kChunk) {
-            Floats sumG[kRows] = {};
-            Floats sumGXHat[kRows] = {};
-            ForEachStep(
-                begin, ChunkEnd(begin, run_.width), [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+            Step sumG{};
+            Step sumGD{};
+            const auto add = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+                const Step dy = Load(dy_ + column, extent);
+                const Step dyD = dy * (Load(x_ + column, extent) - mean_);
+                if constexpr (kAlongRow) {
                     const Step multiplier = Load(run_.multiplier + column);
-                    Step sumDy = kAlongColumns ? Load(run_.sumDy + column) : Step{};
-                    Step sumDyXHat = kAlongColumns ? Load(run_.sumDyXHat + column) : Step{};
-#pragma GCC unroll 4
-                    for (int i = 0; i < kRows; ++i) {
-                        const Step dy = Load(RowAt<Dy>(run_.dy, first_ + i) + column, extent);
-                        const Step dyXHat = dy * Inside(Deviation(i, column, extent), extent) * rstd_[i];
-                        sumDy = sumDy + dy;
-                        sumDyXHat = sumDyXHat + dyXHat;
-                        if constexpr (kAlongRows) {
-                            PrefetchStep(RowAt<X>(run_.gradX, first_ + i) + column);
-                            sumG[i] = sumG[i] + dy.low * multiplier.low + dy.high * multiplier.high;
-                            sumGXHat[i] =
-                                sumGXHat[i] + dyXHat.low * multiplier.low + dyXHat.high * multiplier.high;
-                        }
-                    }
-                    if constexpr (kAlongColumns) {
-                        Store(run_.sumDy + column, sumDy);
-                        Store(run_.sumDyXHat + column, sumDyXHat);
-                    }
-                });
-#pragma GCC unroll 4
-            for (int i = 0; i < kRows; ++i) {
-                sumG_[i] += SumLanes(sumG[i]);
-                sumGXHat_[i] += SumLanes(sumGXHat[i]);
-            }
+                    sumG = sumG + dy * multiplier;
+                    sumGD = sumGD + dyD * multiplier;
+                }
+                if constexpr (kAlongColumns) {
+                    Store(run_.sumDy + column, Load(run_.sumDy + column) + dy);
+                    Store(run_.sumDyXHat + column, Load(run_.sumDyXHat + column) + dyD * rstd_);
+                }
+            };
+            ForEachStep(begin, ChunkEnd(begin, run_.width), add,
+                        [&]() NK_INLINE_LAMBDA { Prefetch<kAlongRow>(); });
+            sumG_ += SumLanes(sumG.low + sumG.high);
+            sumGD_ += SumLanes(sumGD.low + sumGD.high);
         }
     }
 
-    NK_INLINE void WriteGradX() const {
-        const double share = 1.0 / static_cast<double>(run_.width);
-        float meanG[kRows];
-        float slope[kRows];
-        for (int i = 0; i < kRows; ++i) {
-            meanG[i] = run_.mean.data == nullptr ? 0 : static_cast<float>(sumG_[i] * share);
-            slope[i] = static_cast<float>(-sumGXHat_[i] * share * rstd_[i]);
-        }
-        ForEachStep(0, run_.width, [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-            const Step multiplier = Load(run_.multiplier + column);
-#pragma GCC unroll 4
-            for (int i = 0; i < kRows; ++i) {
-                PrefetchStep(RowAt<X>(run_.x, first_ + i + kRows) + column);
-                PrefetchStep(RowAt<Dy>(run_.dy, first_ + i + kRows) + column);
-                const Step centredG =
-                    Load(RowAt<Dy>(run_.dy, first_ + i) + column, extent) * multiplier - meanG[i];
-                const Step gradX = (centredG + Deviation(i, column, extent) * slope[i]) * rstd_[i];
-                Store(RowAt<X>(run_.gradX, first_ + i) + column, gradX, extent);
-            }
-        });
-    }
-
-    template <class Extent>
-    [[nodiscard]] NK_INLINE Step Deviation(int i, int64_t column, Extent extent) const {
-        return Load(RowAt<X>(run_.x, first_ + i) + column, extent) - mean_[i];
+    NK_INLINE void WriteGradX() {
+        const float meanG = Centred() ? static_cast<float>(sumG_ * run_.perColumn) : 0;
+        const auto slope = static_cast<float>(-sumGD_ * run_.perColumn * rstd_ * rstd_);
+        // A lone centred element has no gradient, but a fused multiply-add would leave g's rounding error.
+        const float factor = run_.width == 1 && Centred() ? 0 : rstd_;
+        const auto write = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+            const Step centredG = Load(dy_ + column, extent) * Load(run_.multiplier + column) - meanG;
+            Store(gradX_ + column, (centredG + (Load(x_ + column, extent) - mean_) * slope) * factor, extent);
+        };
+        ForEachStep(0, run_.width, write, [&]() NK_INLINE_LAMBDA { Prefetch<true>(); });
     }
 
     const BackwardRun& run_;
-    int64_t first_;
-    float mean_[kRows] = {};
-    float rstd_[kRows] = {};
-    double sumG_[kRows] = {};
-    double sumGXHat_[kRows] = {};
+    const X* x_;
+    const Dy* dy_;
+    X* gradX_;
+    float mean_;
+    float rstd_;
+    Lookahead<X> nextX_;
+    Lookahead<Dy> nextDy_;
+    Lookahead<X> nextGradX_;
+    double sumG_ = 0;
+    double sumGD_ = 0;
 };
 
 template <class X, class Dy>
 void BackwardRows(const BackwardRun& shared) {
-    constexpr int kBlockRows = 2;
     const BackwardRun run = shared;  // A copy that no store can alias stays in registers.
-    int64_t row = 0;
-    for (; row + kBlockRows <= run.count; row += kBlockRows) {
-        BackwardBlock<X, Dy, kBlockRows>(run, row).Run();
-    }
-    for (; row < run.count; ++row) {
-        BackwardBlock<X, Dy, 1>(run, row).Run();
+    for (int64_t row = 0; row < run.count; ++row) {
+        BackwardRow<X, Dy>(run, row).Run();
     }
 }
 

@@ -28,11 +28,12 @@ NK_INLINE void Narrow(float* to, Step values) {
 
 // Rounds float32 values, split into their upper and lower 16 bits, to bfloat16. Arithmetic yields only
 // quiet NaNs, which stay NaNs unless their upper half is all ones and takes a carry.
-using Halves = Vector<int16_t, kStep>;
+using Halves = Vector<uint16_t, kStep>;
 NK_INLINE Halves RoundUpperHalves(Halves upper, Halves lower) {
-    constexpr int16_t kSign = INT16_MIN;
-    const Halves roundsUp = ((lower | (upper & 1)) ^ kSign) > 0;
-    return upper - (roundsUp & ~((upper | kSign) == -1));
+    const Halves even = ~upper & 1;
+    const Halves carry = ((lower > even ? lower : even) - even) >> 15;
+    const auto negativeSafe = BitCast<Vector<int16_t, kStep>>(upper < 0xfffe ? upper : 0xfffe);
+    return BitCast<Halves>(negativeSafe < 0x7ffe ? negativeSafe : 0x7ffe) + carry;
 }
 
 #if !defined(NK_PORTABLE) && defined(__AVX512F__)
@@ -87,9 +88,11 @@ NK_INLINE void Narrow(Bfloat16* to, Step values) {
                                            0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     const __m256i low = _mm256_shuffle_epi8(BitCast<__m256i>(values.low), split);
     const __m256i high = _mm256_shuffle_epi8(BitCast<__m256i>(values.high), split);
-    const Halves rounded = RoundUpperHalves(BitCast<Halves>(_mm256_unpackhi_epi64(low, high)),
-                                            BitCast<Halves>(_mm256_unpacklo_epi64(low, high)));
-    Write(to, _mm256_permute4x64_epi64(BitCast<__m256i>(rounded), _MM_SHUFFLE(3, 1, 2, 0)));
+    // RoundUpperHalves in five instructions: saturation does the work of two of its comparisons.
+    const __m256i upper = _mm256_min_epu16(_mm256_unpackhi_epi64(low, high), _mm256_set1_epi16(-2));
+    const __m256i even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+    const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(_mm256_unpacklo_epi64(low, high), even), 15);
+    Write(to, _mm256_permute4x64_epi64(_mm256_adds_epi16(upper, carry), _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
 #elif !defined(NK_PORTABLE) && defined(__aarch64__)
@@ -107,15 +110,15 @@ NK_INLINE void Narrow(Float16* to, Step values) {
 }
 
 NK_INLINE void Narrow(Bfloat16* to, Step values) {
-    const auto low = BitCast<int16x8_t>(values.low);
-    const auto high = BitCast<int16x8_t>(values.high);
-    Write(to, RoundUpperHalves(vuzp2q_s16(low, high), vuzp1q_s16(low, high)));
+    const auto low = BitCast<uint16x8_t>(values.low);
+    const auto high = BitCast<uint16x8_t>(values.high);
+    Write(to, RoundUpperHalves(vuzp2q_u16(low, high), vuzp1q_u16(low, high)));
 }
 
 #else
 
 NK_INLINE Bits ReadHalves(const void* from) {
-    return __builtin_convertvector(ReadAs<Vector<uint16_t> >(from), Bits);
+    return __builtin_convertvector(ReadAs<Vector<uint16_t>>(from), Bits);
 }
 
 NK_INLINE Floats Widen(const Bfloat16* from) {

@@ -90,10 +90,24 @@ struct Part {
     int64_t count;
 };
 
-// Calls body(column, extent) for each step of [begin, end).
-template <class Body>
-NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body) {
+// Half of this many 16-bit values fill a cache line.
+constexpr int64_t kStride = 64;
+
+struct Nothing {
+    NK_INLINE void operator()() const {}
+};
+
+// Calls body(column, extent) for each step of [begin, end), and onStride() once in every kStride columns.
+template <class Body, class OnStride = Nothing>
+NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body, OnStride&& onStride = {}) {
     int64_t column = begin;
+    for (; column + kStride <= end; column += kStride) {
+        onStride();
+#pragma GCC unroll 2
+        for (int64_t offset = 0; offset < kStride; offset += kStep) {
+            body(column + offset, Whole{});
+        }
+    }
     for (; column + kStep <= end; column += kStep) {
         body(column, Whole{});
     }

@@ -94,7 +94,7 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _forced_isa = previous
 
 
-def dense_rows(tensor: Tensor | None) -> Tensor | None:
+def _dense_rows(tensor: Tensor | None) -> Tensor | None:
     """The tensor itself if its last axis is contiguous, else a copy."""
     return tensor if tensor is None or tensor.stride()[-1] == 1 else tensor.contiguous()
 
@@ -102,6 +102,19 @@ def dense_rows(tensor: Tensor | None) -> Tensor | None:
 def advise_huge_pages(output: Tensor) -> None:
     if output.nbytes >= _HUGE_PAGE_BYTES and os.environ.get("NORMKIT_HUGE_PAGES") != "0":
         _load().NkCpuAdviseHugePages(output.data_ptr(), output.nbytes)
+
+
+def _pack_operand(tensor: Tensor | None) -> bytes | None:
+    if tensor is None or not tensor.numel():
+        return None
+    return _PACK_OPERAND[tensor.dim()](tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], *tensor.stride())
+
+
+def _call(kernel: str, problem: bytes, tensors: Sequence[Tensor | None]) -> object:
+    function = getattr(_load(), kernel)
+    if _fork_helper is not None and torch.get_num_threads() > 1:
+        return _fork_helper.submit(function, problem, *map(_pack_operand, tensors)).result()
+    return function(problem, *map(_pack_operand, tensors))
 
 
 def launch(
@@ -117,17 +130,5 @@ def launch(
     threads = torch.get_num_threads()
     isa = instruction_sets().index(instruction_set())
     problem = _PACK_PROBLEM[len(shape)](isa, threads, len(shape), group_axes, epsilon, scale_offset, *shape)
-    tensors = [*map(dense_rows, inputs), *outputs]  # Holds any copies until the kernel is done.
-    operands = [
-        _PACK_OPERAND[t.dim()](t.data_ptr(), _DTYPE_CODES[t.dtype], *t.stride())
-        if t is not None and t.numel()
-        else None
-        for t in tensors
-    ]
-    function = getattr(_load(), kernel)
-    if _fork_helper is not None and threads > 1:
-        failed = _fork_helper.submit(function, problem, *operands).result()
-    else:
-        failed = function(problem, *operands)
-    if failed:
+    if _call(kernel, problem, [*map(_dense_rows, inputs), *outputs]):
         raise MemoryError(f"normkit's CPU kernels have no memory for their buffers at shape {list(shape)}")
