@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from normkit import aclnn
 from normkit.cpu import library
 
 BACKENDS = ("cpu", "sim", "reference")
@@ -27,12 +28,10 @@ def current_backend() -> str:
 
 def backend_status(name: str) -> str | None:
     """None if the backend (one of BACKENDS, or "npu") can run here, else the reason."""
-    if name in ("npu", "sim"):
-        try:
-            from normkit import aclnn
-        except ImportError as error:
-            return str(error)
-        return aclnn.npu_status() if name == "npu" else aclnn.sim_status()
+    if name == "npu":
+        return aclnn.npu_status()
+    if name == "sim":
+        return aclnn.sim_status()
     return library.status() if name == "cpu" else None
 
 
@@ -56,7 +55,7 @@ def use_backend(name: str) -> Iterator[None]:
 def npu_kernels_usable() -> bool:
     """Whether NPU tensors get the kernels. If not, say why: once, or as an error under NORMKIT_STRICT."""
     global _warned_of_fallback
-    reason = backend_status("npu")
+    reason = aclnn.npu_status()
     if reason is None:
         return True
     message = f"normkit's NPU kernels cannot run: {reason}"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape, as_leaf, gradients
+from normkit.cases.case import DTYPES, Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
+from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.ops.ada_layer_norm import ADA_LAYER_NORM
 from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD
 
@@ -53,6 +54,7 @@ class Site:
     """How a model calls adaptive layer norm."""
 
     bench_shapes: tuple[Shape, ...] = ()
+    bench_dtypes: tuple[str, ...] = tuple(DTYPES)
     norm: str = "layer"
     shift: bool = True
     weight: bool = False
@@ -92,20 +94,43 @@ def _backward_peer(*args: Any) -> PeerRun:
     return gradients(out, leaves, dy, mask)
 
 
+def _fused_step(*args: Any) -> Tensor:
+    *leading, norm, scale_offset, out_dtype = args
+    return ada_layer_norm(*leading, norm=norm, scale_offset=scale_offset, out_dtype=out_dtype)
+
+
+def _eager_step(x: Tensor, scale: Tensor, *rest: Any) -> Tensor:
+    # With a float32 scale, Wan normalises x.float() and casts the result back.
+    return eager(x.to(scale.dtype), scale, *rest[:-1])[0].to(x.dtype)
+
+
 SITES = {
     "plain": Site((*MODEL_SHAPES.values(), *OTHER_SHAPES.values())),
     "affine": Site(tuple(MODEL_SHAPES.values()), weight=True, bias=True),
-    "per-token": Site((MODEL_SHAPES["Flux"],), per_token=True),
-    "fp32-scale": Site((MODEL_SHAPES["Wan"],), scale_dtype=torch.float32),
+    "per-token": Site((MODEL_SHAPES["Flux"],), ("bf16",), per_token=True),
+    "fp32-scale": Site((MODEL_SHAPES["Wan"],), ("bf16",), scale_dtype=torch.float32),
     "fp32-out": Site(out_dtype=torch.float32),
-    "rms": Site((MODEL_SHAPES["Flux"],), norm="rms", shift=False, weight=True),
+    "rms": Site((MODEL_SHAPES["Flux"],), ("bf16",), norm="rms", shift=False, weight=True),
 }
 
 CASES = [
-    Case(operator, variant, sample, peer, bench_shapes=site.bench_shapes)
+    Case(
+        operator,
+        variant,
+        sample,
+        peer,
+        bench_shapes=site.bench_shapes,
+        bench_dtypes=site.bench_dtypes,
+        step=step,
+    )
     for variant, site in SITES.items()
-    for operator, sample, peer in (
-        (ADA_LAYER_NORM, site.forward_args, _forward_peer),
-        (ADA_LAYER_NORM_GRAD, site.backward_args, _backward_peer),
+    for operator, sample, peer, step in (
+        (
+            ADA_LAYER_NORM,
+            site.forward_args,
+            _forward_peer,
+            Step(_fused_step, _eager_step, site.bench_shapes) if site.bench_shapes else None,
+        ),
+        (ADA_LAYER_NORM_GRAD, site.backward_args, _backward_peer, None),
     )
 ]

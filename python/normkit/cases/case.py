@@ -34,6 +34,17 @@ class Sampler:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A forward operator as a model trains through it. Both functions take the operator's arguments."""
+
+    fused: Callable[..., Tensor]
+    eager: Callable[..., Tensor]
+    shapes: tuple[Shape, ...]
+    compile_peer: bool = True
+    """Whether to time ``torch.compile(eager)`` too."""
+
+
+@dataclass(frozen=True)
 class Case:
     """One way to call an operator, at any shape and dtype."""
 
@@ -46,6 +57,9 @@ class Case:
     (None for an output of shape [0]). Only that function is timed. In float64 it is the oracle."""
     verify_shapes: tuple[Shape, ...] = ((2, 37, 1152), (3, 50, 33), (1, 3, 20001))
     bench_shapes: tuple[Shape, ...] = ((1, 4608, 3072),)
+    bench_dtypes: tuple[str, ...] = tuple(DTYPES)
+    step: Step | None = None
+    """What `normkit bench` times on a real device in place of the bare operator."""
 
     @property
     def name(self) -> str:

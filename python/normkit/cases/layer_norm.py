@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from normkit.cases.ada_layer_norm import EPSILON, MODEL_SHAPES
-from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape, as_leaf, gradients
+from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
+from normkit.functional.layer_norm import layer_norm
 from normkit.ops.layer_norm import LAYER_NORM, LAYER_NORM_V3
 from normkit.ops.layer_norm_grad import LAYER_NORM_GRAD, LAYER_NORM_GRAD_V3
 
@@ -75,6 +76,13 @@ def _backward_peer(*args: Any) -> PeerRun:
     return gradients(y, (x, gamma, beta), dy, mask)
 
 
+_STEP = Step(
+    lambda x, gamma, beta, *_: layer_norm(x, gamma.shape, gamma, beta, EPSILON),
+    lambda x, gamma, beta, *_: torch.nn.functional.layer_norm(x, gamma.shape, gamma, beta, EPSILON),
+    tuple(MODEL_SHAPES.values()),
+    compile_peer=False,
+)
+
 SITES = {
     "affine": Site((MODEL_SHAPES["Flux"],)),
     "plain": Site(affine=False),
@@ -84,7 +92,14 @@ SITES = {
 }
 
 CASES = [
-    Case(operator, variant, sample, peer, bench_shapes=site.bench_shapes)
+    Case(
+        operator,
+        variant,
+        sample,
+        peer,
+        bench_shapes=site.bench_shapes,
+        step=_STEP if operator is LAYER_NORM_V3 and variant == "affine" else None,
+    )
     for variant, site in SITES.items()
     for operator, sample, peer in (
         (LAYER_NORM, site.forward_args, _forward_peer),

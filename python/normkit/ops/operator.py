@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit import aclnn
 from normkit.backend import current_backend, npu_kernels_usable
 
 Outputs = tuple[Tensor, ...]
@@ -76,8 +77,6 @@ class Operator:
         if backend == "cpu" and self.cpu is not None:
             self.cpu(outputs, *args)
         elif backend in ("npu", "sim"):
-            from normkit import aclnn
-
             launch = aclnn.run_on_npu if backend == "npu" else aclnn.run_on_sim
             launch(self.op_type, inputs, attrs, outputs)
         else:

@@ -1,0 +1,64 @@
+"""Wall-clock timing that treats its contenders alike."""
+
+import ctypes
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+# A sample shorter than this is mostly the clock's and the scheduler's noise, so it repeats the call.
+_LEAST_SAMPLE_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Timing:
+    millis: float
+    """The median."""
+    spread: float
+    """The interquartile range as a share of the median."""
+
+
+def time_interleaved(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    synchronize: Callable[[], object] = lambda: None,
+) -> dict[str, Timing]:
+    """Time each contender once a round, in a shuffled order, so that drift and caches favour none."""
+
+    def sample(name: str, calls: int) -> float:
+        run = contenders[name]
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    # The first of the two calls warms up.
+    calls = {
+        name: math.ceil(_LEAST_SAMPLE_SECONDS / min(sample(name, 1), sample(name, 1))) for name in contenders
+    }
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            samples[name].append(sample(name, calls[name]))
+    return {name: _summarise(seconds) for name, seconds in samples.items()}
+
+
+def _summarise(seconds: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else seconds * 3
+    return Timing(median * 1e3, (high - low) / median)
+
+
+def keep_freed_memory() -> bool:
+    """Make glibc reuse freed blocks of any size for the rest of the process, as caching allocators do.
+
+    By default it unmaps each block of 32 MiB or more, so a large output is faulted in on every call.
+    Returns whether the C library took the setting.
+    """
+    m_trim_threshold, m_mmap_max = -1, -4
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(m_mmap_max, 0) and mallopt(m_trim_threshold, -1))

@@ -1,0 +1,98 @@
+"""Bad input is refused before any kernel runs, with the argument, what came and what was expected."""
+
+import math
+import re
+
+import pytest
+import torch
+from torch import ones
+
+import normkit
+
+ops = torch.ops.normkit
+X, SCALE, STATISTIC = ones(2, 3, 8), ones(2, 8), ones(2, 3, 1)
+VALID = {
+    normkit.ada_layer_norm: {"x": X, "scale": SCALE},
+    ops.ada_layer_norm: {"x": X, "scale": SCALE},
+    ops.ada_layer_norm_grad: {"dy": X, "x": X, "rstd": STATISTIC, "mean": STATISTIC, "scale": SCALE},
+    normkit.layer_norm: {"x": X, "normalized_shape": 8},
+    ops.layer_norm: {"x": X},
+    ops.layer_norm_grad: {"dy": X, "x": X, "variance": STATISTIC, "mean": STATISTIC, "begin_norm_axis": 2},
+}
+REFUSALS = {
+    normkit.ada_layer_norm: [
+        ({"x": [1.0]}, TypeError, "x must be a Tensor, got list"),
+        ({"scale": None}, TypeError, "scale must be a Tensor, got NoneType"),
+        ({"shift": 0.0}, TypeError, "shift must be a Tensor or None, got float"),
+        ({"x": X.int()}, TypeError, "x must be float32, float16, bfloat16 or float64, got torch.int32"),
+        (
+            {"shift": SCALE.long()},
+            TypeError,
+            "shift must be float32, float16, bfloat16 or float64, got torch.int64",
+        ),
+        ({"x": ones(8)}, ValueError, "x must have 2 to 8 axes, got [8]"),
+        ({"x": ones([1] * 9)}, ValueError, "x must have 2 to 8 axes"),
+        ({"scale": ones(2, 7)}, ValueError, "scale must be [2, 8], [8], or [2, 3, 8] with 1 on any axis"),
+        ({"scale": ones(3, 8)}, ValueError, "to match x, got [3, 8]"),
+        ({"scale": ones(2, 3, 1)}, ValueError, "to match x, got [2, 3, 1]"),
+        ({"shift": ones(())}, ValueError, "shift must be [2, 8]"),
+        ({"weight": ones(1, 8)}, ValueError, "weight must be [8] to match x, got [1, 8]"),
+        ({"bias": ones(8, device="meta")}, ValueError, "bias must be on cpu like x, got meta"),
+        ({"eps": -1.0}, ValueError, "eps must be finite and not negative, got -1.0"),
+        ({"eps": math.nan}, ValueError, "eps must be finite and not negative, got nan"),
+        ({"eps": None}, TypeError, "eps must be a number, got NoneType"),
+        ({"norm": "batch"}, ValueError, "norm must be one of 'layer', 'rms', got 'batch'"),
+        ({"out_dtype": torch.int8}, TypeError, "out_dtype must be float32, float16, bfloat16 or float64"),
+    ],
+    ops.ada_layer_norm: [
+        ({"scale": ones(8)}, ValueError, "scale must be [2, 8], [2, 1, 8] or [2, 3, 8] to match x, got [8]"),
+        ({"shift": ones(2, 1, 8)}, ValueError, "shift must be [2, 8] to match scale, got [2, 1, 8]"),
+        ({"shift": SCALE.half()}, TypeError, "shift must be torch.float32, got torch.float16"),
+        ({"epsilon": math.inf}, ValueError, "epsilon must be finite"),
+    ],
+    ops.ada_layer_norm_grad: [
+        ({"dy": ones(2, 4, 8)}, ValueError, "dy must be [2, 3, 8] to match x, got [2, 4, 8]"),
+        ({"rstd": ones(2, 3)}, ValueError, "rstd must be [2, 3, 1] to match x, got [2, 3]"),
+        (
+            {"mean": STATISTIC.half()},
+            TypeError,
+            "mean must be torch.float32 or torch.float64, got torch.float16",
+        ),
+        ({"beta": ones(9)}, ValueError, "beta must be [8] to match x, got [9]"),
+        ({"output_mask": [True]}, ValueError, "output_mask must have 5 entries, got 1"),
+    ],
+    normkit.layer_norm: [
+        ({"normalized_shape": (2, 8)}, ValueError, "must be the last axes of x [2, 3, 8], got [2, 8]"),
+        ({"normalized_shape": ()}, ValueError, "must be the last axes of x [2, 3, 8], got []"),
+        ({"weight": ones(3, 8)}, ValueError, "weight must be [8] to match normalized_shape, got [3, 8]"),
+        ({"bias": ones(8).int()}, TypeError, "bias must be float32"),
+    ],
+    ops.layer_norm: [
+        ({"x": ones(())}, ValueError, "x must have 1 to 8 axes, got []"),
+        ({"begin_norm_axis": 3}, ValueError, "begin_norm_axis must be from -3 to 2 for 3 axes, got 3"),
+        ({"begin_params_axis": -4}, ValueError, "begin_params_axis must be from -3 to 2"),
+        ({"gamma": ones(8)}, ValueError, "gamma must be [2, 3, 8] to match x from begin_params_axis on"),
+        ({"beta": X.half()}, TypeError, "beta must be torch.float32, got torch.float16"),
+        ({"impl_mode": "fast"}, ValueError, "impl_mode must be one of 'high_performance'"),
+    ],
+    ops.layer_norm_grad: [
+        ({"dy": X.half()}, TypeError, "dy must be torch.float32, got torch.float16"),
+        ({"begin_norm_axis": 1}, ValueError, "variance must be [2, 1, 1] to match x and begin_norm_axis"),
+        ({"epsilon": -1.0}, ValueError, "epsilon must be finite and not negative"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "error", "message"),
+    [pytest.param(f, *row, id=row[2]) for f, rows in REFUSALS.items() for row in rows],
+)
+def test_refusal(function, change, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        function(**(VALID[function] | change))
+    assert function(**VALID[function])[0].isfinite().all()
+
+
+def test_module_refuses_another_width():
+    with pytest.raises(ValueError, match=re.escape("x must end in an axis of hidden_size 16, got [2, 3, 8]")):
+        normkit.nn.AdaLayerNorm(16)(X, SCALE)

@@ -1,0 +1,82 @@
+"""Rules that hold for each row of the table of cases, and so for each operator."""
+
+import pytest
+import torch
+
+import normkit
+from normkit.cases import CASES
+from normkit.ops import OPERATORS
+from support import assert_errors_pass, same_bits
+
+FIRST_CASES = list({case.operator.name: case for case in reversed(CASES)}.values())
+
+
+def by_name(case):
+    return case.name
+
+
+def tensors_of(args):
+    return [arg for arg in args if isinstance(arg, torch.Tensor)]
+
+
+def small_arguments(case, dtype=torch.float32):
+    return case.arguments(min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()), dtype)
+
+
+def test_each_operator_has_a_case():
+    assert {case.operator for case in CASES} == set(OPERATORS)
+
+
+@pytest.mark.parametrize("case", CASES, ids=by_name)
+def test_accurate_repeatable_and_overwrites_nothing(case, backend, dtype):
+    args = small_arguments(case, dtype)
+    before = [t.clone() for t in tensors_of(args)]
+    outputs = case.run(args)
+    assert_errors_pass(case.errors(args, outputs))
+    assert same_bits(outputs, case.run(args))
+    assert same_bits(tensors_of(args), before)
+    storages = [t.untyped_storage().data_ptr() for t in outputs if t.numel()]
+    assert len(set(storages)) == len(storages)
+    assert not set(storages) & {t.untyped_storage().data_ptr() for t in tensors_of(args)}
+
+
+@pytest.mark.parametrize("case", FIRST_CASES, ids=by_name)
+def test_layout_does_not_change_the_result(case, backend):
+    def interleaved(arg):
+        return (
+            torch.stack([arg, torch.full_like(arg, 7)], -1)[..., 0] if isinstance(arg, torch.Tensor) else arg
+        )
+
+    args = small_arguments(case)
+    outputs = case.run(tuple(map(interleaved, args)))
+    assert all(output.is_contiguous() for output in outputs)
+    assert_errors_pass(case.errors(args, outputs))
+
+
+@pytest.mark.parametrize("case", FIRST_CASES, ids=by_name)
+def test_opcheck(case, backend):
+    args = small_arguments(case)
+    for tensor in tensors_of(args):
+        tensor.requires_grad_(tensor.is_floating_point())
+    # Tracing sees only the fake kernel, so one backend is enough for that slow check.
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    checks += ["test_aot_dispatch_dynamic"] * (backend == "cpu")
+    assert set(torch.library.opcheck(case.operator.overload, args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", FIRST_CASES, ids=by_name)
+def test_meta_tensors_give_shapes(case):
+    args = small_arguments(case)
+    on_meta = case.run(tuple(arg.to("meta") if isinstance(arg, torch.Tensor) else arg for arg in args))
+    assert [(t.shape, t.dtype) for t in on_meta] == [(t.shape, t.dtype) for t in case.run(args)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=by_name)
+@pytest.mark.parametrize(("soc", "cores"), [("Ascend910B1", 48), ("Ascend910B3", 40)])
+def test_each_core_count(case, soc, cores):
+    for shape in case.verify_shapes:
+        args = case.arguments(shape, torch.bfloat16)
+        with normkit.simulate(soc) as run:
+            assert_errors_pass(case.errors(args, case.run(args)), shape)
+        assert {launch.op for launch in run.launches} == {case.operator.op_type}
+        assert all(launch.cores <= cores for launch in run.launches)
