@@ -1,0 +1,119 @@
+"""The Ascend C row kernels against float64, on both sides of every choice that tiling makes."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from row_norm_calls import (
+    BF16,
+    F16,
+    F32,
+    SOCS,
+    AdaCall,
+    LayerNormCall,
+    partition_of,
+    random_ada_call,
+    random_layer_norm_call,
+)
+
+from normkit import aclnn
+
+both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+both_chips = pytest.mark.parametrize("soc", SOCS)
+AFFINE = {"weight": F32, "bias": F16}
+
+
+def unit_rows(plan):
+    return -(-plan.rows_per_batch // plan.parts)
+
+
+# The call, the axis that grows, its range, and the choice that must differ between the two ends.
+SWITCHES = {
+    "slices": (AdaCall((1, 3, 0)), 2, 64, 20000, lambda plan: plan.slices > 1),
+    "slices-fp32": (AdaCall((2, 2, 0), F32, F32, F32, **AFFINE), 2, 64, 20000, lambda plan: plan.slices > 1),
+    "slices-per-token": (AdaCall((1, 3, 0), per_token=True, **AFFINE), 2, 64, 20000, lambda p: p.slices > 1),
+    "shared-rows": (AdaCall((0, 2, 12001), **AFFINE), 0, 1, 30, lambda plan: plan.column_groups > 1),
+    "slices-per-core": (AdaCall((12, 2, 0)), 2, 12000, 60000, lambda plan: plan.slices_per_group > 1),
+    "parts": (AdaCall((0, 40, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
+    "units-per-core": (AdaCall((0, 3, 40)), 0, 1, 100, lambda p: p.batches * p.parts > p.row_groups),
+    "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > plan.tile_rows),
+    "tall-tiles": (AdaCall((240, 0, 20)), 1, 2, 64, lambda plan: plan.tile_rows > 16),
+    "blocks-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.block_rows),
+}
+
+
+def with_size(call, axis, size):
+    return replace(call, shape=(*call.shape[:axis], size, *call.shape[axis + 1 :]))
+
+
+@both_directions
+@both_chips
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_both_sides_of_a_tiling_switch(switch, soc, backward):
+    call, axis, low, high, choice = SWITCHES[switch]
+
+    def chosen(size):
+        return choice(partition_of(with_size(call, axis, size).tile(backward)))
+
+    with aclnn.use_soc(soc):
+        assert chosen(low) != chosen(high), "the range no longer spans this switch"
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if chosen(middle) == chosen(low) else (low, middle)
+        with_size(call, axis, low).check(backward)
+        with_size(call, axis, high).check(backward)
+
+
+# Around a block, a repeat, and each depth of the row reduction: folded, shrunk at once, or row by row.
+WIDTHS = [1, 7, 8, 9, 16, 17, 63, 64, 65, 128, 511, 512, 513, 1023, 1152, 2239, 2240, 4095, 4096, 4097, 6144]
+
+
+@both_directions
+@pytest.mark.parametrize("width", WIDTHS)
+def test_both_sides_of_a_reduction_step(width, backward):
+    AdaCall((1, 48 * (32 if width < 200 else 3) + 1, width), **AFFINE).check(backward)
+
+
+@both_directions
+def test_sliced_rows_carry_their_sums_from_block_to_block(backward):
+    # Parameters that repeat along the row make slices at a width where many rows are cheap.
+    LayerNormCall((48 * 1100, 2, 3), norm_axis=1, params_axis=2).check(backward)
+
+
+@both_directions
+@both_chips
+def test_random_ada_calls(soc, backward):
+    rng = random.Random(SOCS[soc])
+    with aclnn.use_soc(soc):
+        for _ in range(40):
+            random_ada_call(rng, 200_000, 120_000).check(backward)
+
+
+@both_directions
+@both_chips
+def test_random_layer_norm_calls(soc, backward):
+    rng = random.Random(SOCS[soc])
+    with aclnn.use_soc(soc):
+        for _ in range(40):
+            random_layer_norm_call(rng, 8000).check(backward)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 32), (3, 0, 32), (3, 0, 20000), (0, 4, 20000), (3, 4, 0)])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_an_empty_backward_writes_zero_gradients(shape, per_token):
+    batches, tokens, width = shape
+    x, rstd, gamma = torch.empty(shape, dtype=BF16), torch.empty(batches, tokens, 1), torch.ones(width)
+    scale = torch.ones(batches, tokens if per_token else 1, width)
+    outputs = [torch.full_like(operand, torch.nan) for operand in (x, scale, scale, gamma, gamma)]
+    aclnn.run_on_sim(
+        "NkAdaLayerNormGrad", [x, x, rstd, rstd, scale, gamma, gamma], [1.0, [True] * 5], outputs
+    )
+    assert all((output == 0).all() for output in outputs)
+
+
+def test_rows_of_no_width_have_zero_statistics():
+    x, scale = torch.empty(3, 70, 0), torch.empty(3, 0)
+    outputs = [torch.empty_like(x), torch.full((3, 70, 1), torch.nan), torch.full((3, 70, 1), torch.nan)]
+    aclnn.run_on_sim("NkAdaLayerNorm", [x, scale, None, None, None], [1e-5, "layer", 1.0, None], outputs)
+    assert all((output == 0).all() for output in outputs)
