@@ -62,7 +62,7 @@ int64_t LargestFitting(int64_t most, const Fits& fits) {
 
 // A repeat reads eight of the sixteen bank groups. Two sources of one instruction are clear of each other
 // only when they start in opposite halves, 256 bytes apart modulo 512; otherwise it takes twice as long.
-// A destination is clear of a source in the other half, or in another 64 KiB.
+// A destination is clear of a lone source in either half; of two, one must be in another 64 KiB.
 enum class BankHalf : uint8_t { kLow, kHigh };
 
 // Hands out the Unified Buffer from its start. The caller checks Bytes() against the chip.
@@ -98,13 +98,16 @@ public:
         return scratch;
     }
 
-    // Makes the memory handed out so far at least this large, for a use that overlays it.
-    void CoverFloats(int64_t count) {
-        const int64_t bytes = count * static_cast<int64_t>(sizeof(float));
-        next_ = next_ < bytes ? RoundUp64(bytes, kBlockBytes) : next_;
+    // Memory that shares its place with whatever is handed out next.
+    uint32_t Overlay(int64_t floats) {
+        const int64_t start = next_;
+        const uint32_t offset = Floats(floats);
+        overlayEnd_ = next_;
+        next_ = start;
+        return offset;
     }
 
-    uint64_t Bytes() const { return static_cast<uint64_t>(next_); }
+    uint64_t Bytes() const { return static_cast<uint64_t>(next_ > overlayEnd_ ? next_ : overlayEnd_); }
 
 private:
     // An unused buffer gets offset 0, which is always inside the allocation.
@@ -115,6 +118,7 @@ private:
     }
 
     int64_t next_ = 0;
+    int64_t overlayEnd_ = 0;
 };
 
 }  // namespace nk

@@ -70,37 +70,39 @@ public:
     }
 
 private:
-    // `grad` and `product` share the low bank half, and meet every other buffer as a second source. The
-    // order keeps `product` 64 KiB from `grad`, which it is computed from, and the staging from both.
+    // `grad` and `product` are updated in place from every other buffer, or added into it. So they come
+    // first and in the low bank half, and the others last, in another 64 KiB and in the high half.
     RowNormGradLayout LayOutRows(const TileShape& tile, UbAllocator& ub) const {
         const int64_t lanes = tile.rows * tile.pitch;
         const int64_t columnLanes = tile.copies * tile.pitch;
+        const int64_t sumLanes = tile.sumCopies * tile.pitch;
         const bool hasMultiplier = Present(given_.gamma) || (Present(given_.scale) && !perToken_);
         RowNormGradLayout layout{};
         layout.grad = ub.Floats(lanes, BankHalf::kLow);
-        layout.centred = ub.Floats(lanes, BankHalf::kHigh);
-        layout.sums.dy = ub.Floats(sumsDy_ ? columnLanes : 0, BankHalf::kHigh);
-        layout.sums.product = ub.Floats(sumsProduct_ ? columnLanes : 0, BankHalf::kHigh);
-        layout.sums.sumsDy = sumsDy_;
-        layout.sums.sumsProduct = sumsProduct_;
         layout.product = ub.Floats(lanes, BankHalf::kLow);
-        layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
-        layout.factors.addend =
-            ub.Floats(perToken_ && Present(given_.beta) ? columnLanes : 0, BankHalf::kHigh);
-        layout.factors.copies = static_cast<uint32_t>(tile.copies);
-        ub.CoverFloats(kRowSumArrays * tile.tableSlots);
-        if (perToken_) {
-            // Three streams each way: a second slot for these would use the event ids that CANN reserves.
-            layout.token = LayOutModulation(given_.scale, lanes, ub);
-        }
         layout.x = ub.Stage(problem_.x, lanes, tile.slots);
-        layout.dy = ub.Stage(problem_.out, lanes, tile.slots);
-        layout.dx = ub.Stage(dx_, lanes, tile.slots);
         layout.mean = ub.Floats(problem_.centred ? tile.blockSlots : 0);
         layout.rstd = ub.Floats(tile.blockSlots);
         layout.rowSums = ub.Floats(kRowSumArrays * tile.blockSlots);
         layout.sliceSums = ub.Floats(tile.sliced ? kRowSumArrays * tile.blockSlots : 0);
         layout.coefficients = ub.Floats(tile.rows);
+        layout.dx = ub.Stage(dx_, lanes, tile.slots);
+        layout.dy = ub.Stage(problem_.out, lanes, tile.slots);
+        if (perToken_) {
+            // One slot each: a second would need the two event ids that CANN keeps for itself.
+            layout.token = LayOutModulation(given_.scale, lanes, ub);
+        }
+        layout.table = ub.Overlay(kRowSumArrays * tile.tableSlots);
+        layout.sums.dy = ub.Floats(sumsDy_ ? sumLanes : 0, BankHalf::kHigh);
+        layout.sums.product = ub.Floats(sumsProduct_ ? sumLanes : 0, BankHalf::kHigh);
+        layout.sums.copies = static_cast<uint32_t>(tile.sumCopies);
+        layout.sums.sumsDy = sumsDy_;
+        layout.sums.sumsProduct = sumsProduct_;
+        layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
+        layout.factors.addend =
+            ub.Floats(perToken_ && Present(given_.beta) ? columnLanes : 0, BankHalf::kHigh);
+        layout.factors.copies = static_cast<uint32_t>(tile.copies);
+        layout.centred = ub.Floats(lanes, BankHalf::kHigh);
         layout.scratch = ub.Scratch(tile.rows, tile.pitch);
         return layout;
     }
@@ -154,7 +156,8 @@ private:
         plan.totals.sumsProduct = Present(wanted_.gamma);
         plan.totals.dy = ub.Floats(plan.totals.sumsDy ? lanes : 0, BankHalf::kHigh);
         plan.totals.product = ub.Floats(plan.totals.sumsProduct ? lanes : 0, BankHalf::kHigh);
-        plan.factors.copies = static_cast<uint32_t>(batches);
+        plan.totals.copies = static_cast<uint32_t>(batches);
+        plan.factors.copies = plan.totals.copies;
         if (!perToken_ && problem_.modulated) {
             plan.landing = ub.Floats(2 * pitch);
             plan.factors.multiplier = ub.Floats(Present(given_.gamma) ? lanes : 0, BankHalf::kHigh);
@@ -172,7 +175,8 @@ private:
         KernelCosts costs{};
         costs.perRepeat = perToken_ ? 18 : 14.5;
         costs.perRow = 96;
-        costs.perChunk = 48 + 24 * static_cast<double>(sums);
+        costs.perChunk = 48;
+        costs.perSumChunk = 24 * static_cast<double>(sums);
         costs.perTile = 450;
         costs.setUpPasses = 1 + 2 * static_cast<double>(sums);
         costs.elementBytes = static_cast<double>(BytesOf(problem_.x) + BytesOf(problem_.out) + BytesOf(dx_) +

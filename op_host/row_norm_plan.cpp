@@ -14,24 +14,24 @@ RowNormLayout LayOut(const RowNormProblem& problem, const TileShape& tile) {
     const int64_t lanes = tile.rows * tile.pitch;
     const int64_t columnLanes = tile.copies * tile.pitch;
 
-    // Every two-source pass has `values` as one source. Staging and scratch come last, 64 KiB or more
-    // from it, since conversions and reductions drift across the banks.
+    // Every pass writes `values` or reads only that. What it is combined with or converted from comes
+    // last, in another 64 KiB.
     UbAllocator ub;
     RowNormLayout layout{};
     layout.values = ub.Floats(lanes, BankHalf::kLow);
     layout.squares = ub.Floats(lanes, BankHalf::kHigh);
-    layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
-    layout.factors.addend = ub.Floats(hasAddend ? columnLanes : 0, BankHalf::kHigh);
-    layout.factors.copies = static_cast<uint32_t>(tile.copies);
-    ub.CoverFloats(kMomentArrays * tile.tableSlots);
-    layout.scale = ub.Stage(perToken ? given.scale : ElementType::kAbsent, lanes, tile.slots);
-    layout.shift = ub.Stage(perToken ? given.shift : ElementType::kAbsent, lanes, tile.slots);
-    layout.x = ub.Stage(problem.x, lanes, tile.slots);
-    layout.out = ub.Stage(problem.out, lanes, tile.slots);
     layout.moments = ub.Floats(kMomentArrays * tile.blockSlots);
     layout.sliceMoments = ub.Floats(tile.sliced ? kMomentArrays * tile.blockSlots : 0);
     layout.rstd = ub.Floats(tile.blockSlots);
     layout.ones = ub.Floats(tile.blockSlots);
+    layout.x = ub.Stage(problem.x, lanes, tile.slots);
+    layout.out = ub.Stage(problem.out, lanes, tile.slots);
+    layout.scale = ub.Stage(perToken ? given.scale : ElementType::kAbsent, lanes, tile.slots);
+    layout.shift = ub.Stage(perToken ? given.shift : ElementType::kAbsent, lanes, tile.slots);
+    layout.table = ub.Overlay(kMomentArrays * tile.tableSlots);
+    layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
+    layout.factors.addend = ub.Floats(hasAddend ? columnLanes : 0, BankHalf::kHigh);
+    layout.factors.copies = static_cast<uint32_t>(tile.copies);
     layout.scratch = ub.Scratch(tile.rows, tile.pitch);
     layout.totalBytes = static_cast<uint32_t>(ub.Bytes());
     return layout;
@@ -41,11 +41,12 @@ KernelCosts CostsOf(const RowNormProblem& problem) {
     const ParameterTypes& given = problem.parameters;
     const auto modulationBytes = static_cast<double>(BytesOf(given.scale) + BytesOf(given.shift));
     const bool perToken = IsPerToken(problem);
+    const bool centresTwice = problem.centred && problem.x == ElementType::kFloat32;
     KernelCosts costs{};
-    costs.perRepeat = perToken ? 13.5 : 10.5;
-    costs.perRow = 48;
+    costs.perRepeat = 10.5 + (perToken ? 3 : 0) + (centresTwice ? 2.5 : 0);
+    costs.perRow = centresTwice ? 72 : 48;
     costs.perChunk = 48;
-    costs.perTile = 600;
+    costs.perTile = centresTwice ? 850 : 650;
     costs.setUpPasses = 2;
     costs.elementBytes =
         static_cast<double>(BytesOf(problem.x) + BytesOf(problem.out)) + (perToken ? modulationBytes : 0);

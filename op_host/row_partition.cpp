@@ -13,6 +13,9 @@ constexpr double kCopyLatency = 500;
 constexpr double kCoreLaunch = 40;
 // With one staging slot a core's copies pause while it converts a tile.
 constexpr double kSingleSlotSlowdown = 1.04;
+// Copies and arithmetic never overlap fully. This also keeps all cores in use where memory is the limit,
+// which pays whenever the data is already in L2.
+constexpr double kExposedShare = 0.15;
 
 // Whole blocks of per-row statistics, within an instruction's repeat count.
 constexpr int64_t kMaxTileRows = kMaxRepeats / kBlockFloats * kBlockFloats;
@@ -26,6 +29,13 @@ constexpr int64_t kExtraUnitsPerCore = 8;
 constexpr int64_t kSliceStep = 256;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// How many instructions a tile takes for each column factor, and for each running column sum.
+struct Chunks {
+    int64_t factors;
+    int64_t sums;
+};
+constexpr Chunks kChunkChoices[] = {{1, 1}, {1, 2}, {2, 2}, {4, 4}, {kMaxTileRows, kMaxTileRows}};
 
 struct Split {
     int64_t parts;
@@ -109,7 +119,7 @@ private:
         const int64_t blockSlots = sliced ? kMaxExchangedSlots : kBlockSlots;
         const auto most = static_cast<int64_t>(chip_.unifiedBufferBytes / sizeof(float)) / step;
         return step * LargestFitting(most, [&](int64_t steps) {
-                   return Fits(TileShape{1, steps * step, 1, 1, blockSlots, 0, sliced});
+                   return Fits(TileShape{1, steps * step, 1, 1, blockSlots, 0, sliced, 1});
                });
     }
 
@@ -127,49 +137,56 @@ private:
 
     // Taller tiles, more copies of the column vectors and a second staging slot compete for memory.
     Candidate WithBestTile(const Split& split) const {
-        const int64_t most =
-            geometry_.interleaved ? 1 : std::clamp<int64_t>(UnitRows(split), 1, kMaxTileRows);
         Candidate best;
         for (int64_t slots = kMaxStagingSlots; slots > 0; --slots) {
-            for (const int64_t chunks : {int64_t{1}, int64_t{2}, int64_t{4}, kMaxTileRows}) {
-                const int64_t tallest = LargestFitting(most, [&](int64_t rows) {
-                    TileShape tile = Shape(split, rows, chunks, slots);
-                    tile.tableSlots = 0;  // it shrinks as tiles grow, which would mislead the search
-                    return Fits(tile);
-                });
-                // The shortest tile that needs no more of them.
-                int64_t rows = tallest > 0 ? CeilDiv64(std::max(UnitRows(split), tallest),
-                                                       CeilDiv64(std::max(UnitRows(split), tallest), tallest))
-                                           : 0;
-                if (rows > kMaxScalarRows && rows < UnitRows(split)) {
-                    // Such tiles have statistics with no padding, and the cheapest reductions.
-                    rows = std::min(RoundUp64(rows, kBlockFloats), tallest / kBlockFloats * kBlockFloats);
+            for (const Chunks& chunks : kChunkChoices) {
+                const int64_t rows = TileRows(split, chunks, slots);
+                if (rows == 0) {
+                    continue;
                 }
-                if (rows > 0) {
-                    const TileShape tile = Shape(split, rows, chunks, slots);
-                    if (Fits(tile) && (split.columnGroups == 1 || tile.blockSlots <= kMaxExchangedSlots)) {
-                        best = Faster(best, Candidate{split, tile, Cycles(split, tile)});
-                    }
+                const TileShape tile = Shape(split, rows, chunks, slots);
+                if (Fits(tile) && (split.columnGroups == 1 || tile.blockSlots <= kMaxExchangedSlots)) {
+                    best = Faster(best, Candidate{split, tile, Cycles(split, tile)});
                 }
             }
         }
         return best;
     }
 
-    TileShape Shape(const Split& split, int64_t rows, int64_t chunks, int64_t slots) const {
+    // The shortest tile that cuts a unit into as few tiles as memory allows; 0 if none fits.
+    int64_t TileRows(const Split& split, const Chunks& chunks, int64_t slots) const {
+        const int64_t unitRows = std::max<int64_t>(UnitRows(split), 1);
+        const int64_t most = geometry_.interleaved ? 1 : std::min(unitRows, kMaxTileRows);
+        const int64_t tallest = LargestFitting(most, [&](int64_t rows) {
+            TileShape tile = Shape(split, rows, chunks, slots);
+            tile.tableSlots = 0;  // it shrinks as tiles grow, which would mislead the search
+            return Fits(tile);
+        });
+        if (tallest == 0) {
+            return 0;
+        }
+        const int64_t rows = CeilDiv64(unitRows, CeilDiv64(unitRows, tallest));
+        if (rows <= kMaxScalarRows || rows == unitRows) {
+            return rows;
+        }
+        // Whole blocks of statistics need no padding, and are copied in one burst.
+        return std::min(RoundUp64(rows, kBlockFloats), tallest / kBlockFloats * kBlockFloats);
+    }
+
+    TileShape Shape(const Split& split, int64_t rows, const Chunks& chunks, int64_t slots) const {
         const int64_t unitTiles = std::max<int64_t>(CeilDiv64(UnitRows(split), rows), 1);
+        const int64_t blockTiles = std::max(kLeastTilesPerBlock, kBlockSlots / SlotsPerTile(rows));
         const bool shared = split.columnGroups > 1;
-        const int64_t tiles =
-            shared ? unitTiles
-                   : std::min(unitTiles, std::max(kLeastTilesPerBlock, kBlockSlots / SlotsPerTile(rows)));
-        const int64_t blockSlots = tiles * SlotsPerTile(rows);
-        return TileShape{rows,
-                         TilePitch(split.sliceWidth),
-                         CeilDiv64(rows, chunks),
-                         slots,
-                         blockSlots,
-                         shared ? split.columnGroups * blockSlots : 0,
-                         split.sliced};
+        TileShape tile{};
+        tile.rows = rows;
+        tile.pitch = TilePitch(split.sliceWidth);
+        tile.copies = CeilDiv64(rows, chunks.factors);
+        tile.sumCopies = CeilDiv64(rows, chunks.sums);
+        tile.slots = slots;
+        tile.blockSlots = (shared ? unitTiles : std::min(unitTiles, blockTiles)) * SlotsPerTile(rows);
+        tile.tableSlots = shared ? split.columnGroups * tile.blockSlots : 0;
+        tile.sliced = split.sliced;
+        return tile;
     }
 
     double Cycles(const Split& split, const TileShape& tile) const {
@@ -180,10 +197,12 @@ private:
         const double repeats = Real(tile.pitch) / kRepeatFloats;
         const double tiles = Real(CeilDiv64(UnitRows(split), tile.rows));
         const double rowInstructions = std::min(rows, tiles * 2 * Real(CeilDiv64(tile.pitch, kRepeatFloats)));
+        const double perTile = costs_.perTile + Real(CeilDiv64(tile.rows, tile.copies)) * costs_.perChunk +
+                               Real(CeilDiv64(tile.rows, tile.sumCopies)) * costs_.perSumChunk;
+        const double setUp =
+            Real(tile.copies + tile.sumCopies) / 2 * repeats * costs_.setUpPasses + 2 * kCopyLatency;
         const double vector =
-            rows * repeats * costs_.perRepeat + rowInstructions * costs_.perRow +
-            tiles * (costs_.perTile + Real(CeilDiv64(tile.rows, tile.copies)) * costs_.perChunk) +
-            Real(std::min(tile.copies, UnitRows(split))) * repeats * costs_.setUpPasses + 2 * kCopyLatency;
+            rows * repeats * costs_.perRepeat + rowInstructions * costs_.perRow + tiles * perTile + setUp;
 
         const double coreRate = std::min(kCoreBytesPerCycle, kChipBytesPerCycle / cores);
         const double rowTime = Real(split.sliceWidth) * costs_.elementBytes / coreRate;
@@ -192,7 +211,8 @@ private:
         // Nothing overlaps the first tile's load or the last one's store.
         const double ramp = std::min(rows, Real(tile.rows)) * rowTime / 2;
         const double exchange = Real(tile.tableSlots) * costs_.exchangeBytes / coreRate;
-        return sweeps * (std::max(vector, memory) + columnTime + ramp) + exchange + cores * kCoreLaunch;
+        const double overlapped = std::max(vector, memory) + kExposedShare * std::min(vector, memory);
+        return sweeps * (overlapped + columnTime + ramp) + exchange + cores * kCoreLaunch;
     }
 
     RowPartition Describe(const Candidate& chosen) const {

@@ -29,6 +29,7 @@ struct TileShape {
     int64_t blockSlots;
     int64_t tableSlots;  // of each array that the cores of a row group exchange
     bool sliced;
+    int64_t sumCopies;  // rows of each running column sum
 };
 
 // A sketch of a kernel in vector cycles. It only ranks plans; no figure is ever reported from it.
@@ -41,6 +42,7 @@ struct KernelCosts {
     double elementBytes;   // moved for each element of x
     double columnBytes;    // moved for each column of each unit
     double exchangeBytes;  // for each slot of the table
+    double perSumChunk;    // for each run of `sumCopies` rows
 };
 
 using BytesNeeded = std::function<uint64_t(const TileShape&)>;

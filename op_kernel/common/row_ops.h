@@ -13,25 +13,25 @@ public:
           repeatResults_(ub.FloatsAt(scratch.repeatResults)),
           rowBlocks_(ub.FloatsAt(scratch.rowBlocks)) {}
 
-    // dst[row] = the sum (kAdd) or maximum (kMax) of that row. Block reductions take a cycle for 64 lanes
-    // and whole-repeat reductions seven, so the former do all but the last step.
+    // dst[row] = the sum (kAdd) or maximum (kMax) of that row. dst starts on a block, and the rest of its
+    // last block may get garbage. Block reductions take a cycle for 64 lanes and whole-repeat reductions
+    // seven, so the latter do at most the last step.
     template <Op kOp>
     __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile) const {
         Rows left{data, tile.rows, tile.columns, tile.pitch};
-        if (left.columns == kRepeatFloats && left.count % kBlockFloats == 0) {
-            ReduceBlocks<kOp>(blockResults_, data, left.count, kRepeatFloats, 1, kBlockFloats);
-            ReduceBlocks<kOp>(dst, blockResults_, left.count / kBlockFloats, kRepeatFloats, 1, kBlockFloats);
-            return;
-        }
         for (uint32_t level = 0; left.columns > kRepeatFloats; ++level) {
             // Folding overwrites its input, so it is for scratch only.
             if (level > 0 && FoldsCheaply(left)) {
                 FoldStripes<kOp>(left);
-            } else {
-                ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
+                break;
             }
+            ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
         }
-        ReduceRepeats<kOp>(dst, left);
+        if (left.columns == kRepeatFloats && left.count >= kLeastRowsForBlocks) {
+            FinishByBlocks<kOp>(dst, left);
+        } else {
+            ReduceRepeats<kOp>(dst, left);
+        }
     }
 
     // data[row, :] = data[row, :] op values[row]. `values` starts on a block.
@@ -61,6 +61,9 @@ public:
     }
 
 private:
+    // From this many rows on, two block reductions are quicker than one of whole repeats.
+    static constexpr uint32_t kLeastRowsForBlocks = 6;
+
     // What is left to reduce.
     struct Rows {
         Floats data;
@@ -89,6 +92,13 @@ private:
             AscendC::PipeBarrier<PIPE_V>();
         }
         rows.columns = kRepeatFloats;
+    }
+
+    // For rows of exactly one repeat.
+    template <Op kOp>
+    __aicore__ inline void FinishByBlocks(const Floats& dst, const Rows& rows) const {
+        ReduceBlocks<kOp>(rowBlocks_, rows.data, rows.count, kRepeatFloats, 1, rows.pitch / kBlockFloats);
+        ReduceBlocks<kOp>(dst, rowBlocks_, CeilDiv(rows.count, kBlockFloats), kRepeatFloats, 1, kBlockFloats);
     }
 
     // Leaves an eighth of the columns. Whole repeats are read, so padding makes garbage results beyond

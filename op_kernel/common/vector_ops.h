@@ -79,7 +79,13 @@ __aicore__ inline void Issue(const Floats& dst, const Floats& a, const Floats& b
 
 template <Op kOp>
 __aicore__ inline void Compute(const Floats& dst, const Floats& a, const Floats& b, uint32_t count) {
-    Issue<kOp>(dst, a, b, static_cast<int32_t>(count));
+    if (count < kRepeatFloats) {
+        // A count that ends inside a repeat costs about 16 cycles more than a mask does.
+        Issue<kOp>(dst, a, b, static_cast<uint64_t>(count), static_cast<uint8_t>(1),
+                   AscendC::BinaryRepeatParams());
+    } else {
+        Issue<kOp>(dst, a, b, static_cast<int32_t>(count));
+    }
     AscendC::PipeBarrier<PIPE_V>();
 }
 

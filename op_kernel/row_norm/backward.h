@@ -18,7 +18,7 @@ public:
           workspace_(workspace, ElementType::kFloat32),
           affine_(plan_.modulation.gradScale.slots > 0 ? parameters.AffineOnly() : Parameters(), 0.0F, ub,
                   plan_.factors),
-          totals_(ub, plan_.totals, plan_.factors.copies),
+          totals_(ub, plan_.totals),
           modulation_(plan_.modulation.scale.slots > 0 ? parameters.scale : GlobalArray(), tiling.scaleOffset,
                       tiling.perToken ? Parameters() : gradients, affine_, totals_, ub, plan_.modulation),
           gradGamma_(gradients.gamma, ub, plan_.gradGamma),
@@ -46,13 +46,7 @@ private:
         totals_.Clear(slice.pitch);
         for (int64_t batch = 0; batch < plan_.batches; batch += plan_.tileBatches) {
             const Tile tile = TileAt(walk, batch);
-            Fence<HardEvent::V_MTE2>();
-            if (tiling_.layout.sums.sumsDy) {
-                LoadParts(dySums_, 0, tile);
-            }
-            if (tiling_.layout.sums.sumsProduct) {
-                LoadParts(productSums_, tiling_.productSumsAt, tile);
-            }
+            FetchSums(tile);
             modulation_.NextTile(tile);
             Fence<HardEvent::MTE2_V>();
             if (tiling_.layout.sums.sumsDy) {
@@ -63,6 +57,9 @@ private:
                 FoldRows<Op::kAdd>(productSums_, tiling_.partition.parts, Lanes(tile));
                 modulation_.TakeProductSums(productSums_, tile);
             }
+            // The next sums land on these. The first ones need not wait, and load while the factors are
+            // built.
+            Fence<HardEvent::V_MTE2>();
         }
         const Tile row = RowTile(slice.column, slice.columns);
         if (gradGamma_.Present()) {
@@ -70,6 +67,15 @@ private:
         }
         if (gradBeta_.Present()) {
             gradBeta_.Put(totals_.dy.Total(slice.pitch), row);
+        }
+    }
+
+    __aicore__ inline void FetchSums(const Tile& tile) const {
+        if (tiling_.layout.sums.sumsDy) {
+            LoadParts(dySums_, 0, tile);
+        }
+        if (tiling_.layout.sums.sumsProduct) {
+            LoadParts(productSums_, tiling_.productSumsAt, tile);
         }
     }
 

@@ -29,14 +29,14 @@ public:
           terms_(at.mean, at.spread, tiling, rowOps_, ub),
           factors_(tiling.perToken ? parameters.AffineOnly() : parameters.MultipliersOnly(),
                    tiling.scaleOffset, ub, tiling.layout.factors),
-          sums_(ub, tiling.layout.sums, tiling.layout.factors.copies),
+          sums_(ub, tiling.layout.sums),
           token_(tiling.perToken ? parameters.scale : GlobalArray(), tiling.scaleOffset,
                  tiling.perToken ? gradients : Parameters(), factors_, sums_, ub, tiling.layout.token),
           x_(GlobalArray(at.x, tiling.xType), ub, tiling.layout.x),
           dy_(GlobalArray(at.dy, tiling.dyType), ub, tiling.layout.dy),
           dx_(GlobalArray(at.dx, tiling.dxType), ub, tiling.layout.dx),
           workspace_(at.workspace, ElementType::kFloat32),
-          table_(ub.FloatsAt(0)),
+          table_(ub.FloatsAt(tiling.layout.table)),
           grad_(ub.FloatsAt(tiling.layout.grad)),
           centred_(ub.FloatsAt(tiling.layout.centred)),
           product_(ub.FloatsAt(tiling.layout.product)),
@@ -44,26 +44,34 @@ public:
 
     template <bool kSliced>
     __aicore__ inline void Run() {
-        const int64_t endUnit = schedule_.EndUnit();
-        for (int64_t index = schedule_.FirstUnit(); index < endUnit; ++index) {
+        for (int64_t index = schedule_.FirstUnit(); index < schedule_.EndUnit(); ++index) {
             if constexpr (kSliced) {
                 RunSlicedRows(schedule_.UnitAt(index));
             } else {
-                RunWholeRows(schedule_.UnitAt(index));
+                RunWholeRows(index);
             }
         }
     }
 
 private:
     // Each tile is read once, and finished while it is here.
-    __aicore__ inline void RunWholeRows(const Unit& unit) {
+    __aicore__ inline void RunWholeRows(int64_t index) {
+        const Unit unit = schedule_.UnitAt(index);
         const Slice slice = schedule_.SliceAt(0);
         const TileWalk walk = schedule_.Walk(unit.rows, slice);
-        StartSweep(unit, slice, walk);
+        // The statistics share their round trip with the factors, which are built while the first tile loads.
+        terms_.FetchStatistics(schedule_, schedule_.BlockAt(unit, 0));
+        BuildFactors(unit, slice);
+        schedule_.KeepReading(x_, index, slice);
+        schedule_.KeepReading(dy_, index, slice);
+        token_.Start(walk);
         StartColumnSums(slice);
         for (int64_t done = 0; done < unit.rows.count; done += tiling_.partition.blockRows) {
             const RowRange block = schedule_.BlockAt(unit, done);
-            terms_.LoadStatistics(schedule_, block);
+            if (done > 0) {
+                terms_.FetchStatistics(schedule_, block);
+            }
+            terms_.AwaitStatistics();
             for (uint32_t row = 0; row < block.count; row += tiling_.partition.tileRows) {
                 const Tile tile = TileAt(walk, done + row);
                 const uint32_t slot = schedule_.SlotOf(row);
@@ -85,7 +93,8 @@ private:
     __aicore__ inline void RunSlicedRows(const Unit& unit) {
         for (int64_t done = 0; done == 0 || done < unit.rows.count; done += tiling_.partition.blockRows) {
             const RowRange block = schedule_.BlockAt(unit, done);
-            terms_.LoadStatistics(schedule_, block);
+            terms_.FetchStatistics(schedule_, block);
+            terms_.AwaitStatistics();
             SumSlices(unit, block, done > 0);
             if (dx_.Present()) {
                 ShareRowSums();
@@ -101,7 +110,8 @@ private:
         for (uint32_t index = schedule_.FirstSlice(); index < schedule_.EndSlice(); ++index) {
             const Slice slice = schedule_.SliceAt(index);
             const TileWalk walk = schedule_.Walk(block, slice);
-            StartSweep(unit, slice, walk);
+            StartReading(walk);
+            BuildFactors(unit, slice);
             StartColumnSums(slice);
             if (resume) {
                 ResumeColumnSums(unit, slice);
@@ -138,7 +148,8 @@ private:
         for (uint32_t index = schedule_.FirstSlice(); index < schedule_.EndSlice(); ++index) {
             const Slice slice = schedule_.SliceAt(index);
             const TileWalk walk = schedule_.Walk(block, slice);
-            StartSweep(unit, slice, walk);
+            StartReading(walk);
+            BuildFactors(unit, slice);
             for (uint32_t row = 0; row < block.count; row += tiling_.partition.tileRows) {
                 const Tile tile = TileAt(walk, row);
                 const uint32_t slot = schedule_.SlotOf(row);
@@ -154,10 +165,13 @@ private:
         }
     }
 
-    __aicore__ inline void StartSweep(const Unit& unit, const Slice& slice, const TileWalk& walk) {
+    __aicore__ inline void StartReading(const TileWalk& walk) {
         x_.Start(walk);
         dy_.Start(walk);
         token_.Start(walk);
+    }
+
+    __aicore__ inline void BuildFactors(const Unit& unit, const Slice& slice) const {
         factors_.Build(unit.batch * tiling_.partition.width, slice,
                        BorrowedBuffers{product_, tiling_.partition.tileRows, centred_});
     }
@@ -240,7 +254,7 @@ private:
     TileReader dy_;
     TileWriter dx_;
     GlobalArray workspace_;
-    Floats table_;  // overlays the work buffers, which are idle between the two reads
+    Floats table_;
     Floats grad_;
     Floats centred_;
     Floats product_;

@@ -35,7 +35,7 @@ public:
           mean_(at.mean, ElementType::kFloat32),
           spread_(at.spread, ElementType::kFloat32),
           workspace_(at.workspace, ElementType::kFloat32),
-          table_(ub.FloatsAt(0)),
+          table_(ub.FloatsAt(tiling.layout.table)),
           values_(ub.FloatsAt(tiling.layout.values)),
           squares_(ub.FloatsAt(tiling.layout.squares)),
           rstd_(ub.FloatsAt(tiling.layout.rstd)),
@@ -46,22 +46,23 @@ public:
     template <bool kSliced>
     __aicore__ inline void Run() {
         Fill(ones_, 1.0F, tiling_.partition.blockSlots);
-        const int64_t endUnit = schedule_.EndUnit();
-        for (int64_t index = schedule_.FirstUnit(); index < endUnit; ++index) {
+        for (int64_t index = schedule_.FirstUnit(); index < schedule_.EndUnit(); ++index) {
             if constexpr (kSliced) {
                 RunSlicedRows(schedule_.UnitAt(index));
             } else {
-                RunWholeRows(schedule_.UnitAt(index));
+                RunWholeRows(index);
             }
         }
     }
 
 private:
     // Each tile is read once, and finished while it is here.
-    __aicore__ inline void RunWholeRows(const Unit& unit) {
+    __aicore__ inline void RunWholeRows(int64_t index) {
+        const Unit unit = schedule_.UnitAt(index);
         const Slice slice = schedule_.SliceAt(0);
         const TileWalk walk = schedule_.Walk(unit.rows, slice);
-        StartOutputSweep(unit, slice, walk);
+        PrepareOutput(unit, slice, walk);
+        schedule_.KeepReading(x_, index, slice);
         for (int64_t done = 0; done < unit.rows.count; done += tiling_.partition.blockRows) {
             const RowRange block = schedule_.BlockAt(unit, done);
             AwaitStoredStatistics();
@@ -88,7 +89,8 @@ private:
             for (uint32_t index = schedule_.FirstSlice(); index < schedule_.EndSlice(); ++index) {
                 const Slice slice = schedule_.SliceAt(index);
                 const TileWalk walk = schedule_.Walk(block, slice);
-                StartOutputSweep(unit, slice, walk);
+                x_.Start(walk);
+                PrepareOutput(unit, slice, walk);
                 for (uint32_t row = 0; row < block.count; row += tiling_.partition.tileRows) {
                     const Tile tile = TileAt(walk, row);
                     const uint32_t slot = schedule_.SlotOf(row);
@@ -138,8 +140,7 @@ private:
         FinishSpread(0, slots);
     }
 
-    __aicore__ inline void StartOutputSweep(const Unit& unit, const Slice& slice, const TileWalk& walk) {
-        x_.Start(walk);
+    __aicore__ inline void PrepareOutput(const Unit& unit, const Slice& slice, const TileWalk& walk) {
         factors_.Build(unit.batch * tiling_.partition.width, slice,
                        BorrowedBuffers{values_, tiling_.partition.tileRows, squares_});
         tokenScale_.Start(walk);
@@ -215,7 +216,7 @@ private:
     GlobalArray mean_;
     GlobalArray spread_;
     GlobalArray workspace_;
-    Floats table_;  // overlays the work buffers, which are idle between the two reads
+    Floats table_;
     Floats values_;
     Floats squares_;
     Floats rstd_;

@@ -14,9 +14,9 @@ namespace nk {
 // A pair of running column sums, of which either may be unwanted.
 class ColumnSums {
 public:
-    __aicore__ inline ColumnSums(const UnifiedBuffer& ub, const ColumnSumLayout& layout, uint32_t copies)
-        : dy(ub.FloatsAt(layout.dy), copies),
-          product(ub.FloatsAt(layout.product), copies),
+    __aicore__ inline ColumnSums(const UnifiedBuffer& ub, const ColumnSumLayout& layout)
+        : dy(ub.FloatsAt(layout.dy), layout.copies),
+          product(ub.FloatsAt(layout.product), layout.copies),
           sumsDy(layout.sumsDy),
           sumsProduct(layout.sumsProduct) {}
 

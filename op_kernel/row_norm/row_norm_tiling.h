@@ -64,6 +64,7 @@ struct RowNormLayout {
     uint32_t sliceMoments;  // the same
     uint32_t rstd;
     uint32_t ones;
+    uint32_t table;  // overlays buffers that are idle between the two reads of a sliced row
     RowScratch scratch;
     Staging x;
     Staging out;
@@ -90,6 +91,7 @@ struct RowNormTiling {
 struct ColumnSumLayout {
     uint32_t dy;
     uint32_t product;
+    uint32_t copies;
     bool sumsDy;
     bool sumsProduct;
 };
@@ -114,6 +116,7 @@ struct RowNormGradLayout {
     uint32_t rowSums;    // two arrays of blockSlots
     uint32_t sliceSums;  // the same
     uint32_t coefficients;
+    uint32_t table;  // as in the forward
     RowScratch scratch;
     Staging x;
     Staging dy;

@@ -30,10 +30,12 @@ public:
     __aicore__ inline explicit RowSchedule(const RowPartition& partition)
         : partition_(partition),
           rowGroup_(static_cast<uint32_t>(AscendC::GetBlockIdx()) / partition.columnGroups),
-          columnGroup_(static_cast<uint32_t>(AscendC::GetBlockIdx()) % partition.columnGroups) {}
+          columnGroup_(static_cast<uint32_t>(AscendC::GetBlockIdx()) % partition.columnGroups),
+          firstUnit_(UnitsBefore(rowGroup_)),
+          endUnit_(UnitsBefore(rowGroup_ + 1)) {}
 
-    __aicore__ inline int64_t FirstUnit() const { return UnitsBefore(rowGroup_); }
-    __aicore__ inline int64_t EndUnit() const { return UnitsBefore(rowGroup_ + 1); }
+    __aicore__ inline int64_t FirstUnit() const { return firstUnit_; }
+    __aicore__ inline int64_t EndUnit() const { return endUnit_; }
     __aicore__ inline uint32_t FirstSlice() const { return columnGroup_ * partition_.slicesPerGroup; }
     __aicore__ inline uint32_t EndSlice() const {
         return Smaller(FirstSlice() + partition_.slicesPerGroup, partition_.slices);
@@ -68,6 +70,16 @@ public:
         return TileWalk{Tile{rows.first * width + slice.column, partition_.rowStep * width,
                              partition_.tileRows, slice.columns, slice.pitch},
                         rows.count};
+    }
+
+    // Whole rows are read as one stream from unit to unit. Call this as each unit begins.
+    __aicore__ inline void KeepReading(TileReader& reader, int64_t unit, const Slice& slice) const {
+        if (unit == firstUnit_) {
+            reader.Start(Walk(UnitAt(unit).rows, slice));
+        }
+        if (unit + 1 < endUnit_) {
+            reader.Follow(Walk(UnitAt(unit + 1).rows, slice));
+        }
     }
 
     // Where the statistics of the tile that starts `row` rows into its block are kept.
@@ -125,6 +137,8 @@ private:
     const RowPartition& partition_;
     uint32_t rowGroup_;
     uint32_t columnGroup_;
+    int64_t firstUnit_;
+    int64_t endUnit_;
 };
 
 }  // namespace nk

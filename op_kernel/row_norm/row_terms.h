@@ -34,12 +34,15 @@ public:
         GetTPipePtr()->ReleaseEventID<HardEvent::V_S>(gradSumsReady_);
     }
 
-    __aicore__ inline void LoadStatistics(const RowSchedule& schedule, const RowRange& block) const {
+    __aicore__ inline void FetchStatistics(const RowSchedule& schedule, const RowRange& block) const {
         Fence<HardEvent::V_MTE2>();
         if (tiling_.centred) {
             schedule.CopyStatistics<true>(globalMean_, mean_, block);
         }
         schedule.CopyStatistics<true>(globalSpread_, rstd_, block);
+    }
+
+    __aicore__ inline void AwaitStatistics() const {
         Fence<HardEvent::MTE2_V>();
         if (tiling_.loadsVariance) {
             const Floats& ones = gradSums;
