@@ -20,8 +20,9 @@ auto OnQueue(const char* call, const Site& site, Action&& action) {
 
 void BufferPool::Open(Core& core, void* pipe) {
     if (pipe_ != nullptr) {
-        Refuse(Check::kQueue,
-               Text("a kernel may have one TPipe at a time, and the one from ", opened_, " lives"));
+        Alarm(Check::kQueue,
+              Text("a kernel may have one TPipe at a time, and the one from ", opened_, " lives"));
+        Reset(core);  // the newer one hands out the same memory and event ids again
     }
     pipe_ = pipe;
     opened_ = core.site;

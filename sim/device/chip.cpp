@@ -99,8 +99,8 @@ void Chip::Run() {
     while (Slot* slot = PickNext()) {
         running = slot->core.get();
         slot->fiber->Resume();
-        if (!fault_.empty()) {
-            throw KernelFault(fault_);
+        if (fault_) {
+            throw KernelFault(*fault_);
         }
     }
     CheckEnd();

@@ -5,6 +5,7 @@
 #include <deque>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -84,7 +85,7 @@ private:
     std::vector<Slot> slots_;
     std::array<CrossCoreFlag, kCrossCoreFlags> flags_;
     double turnEnds_ = 0;
-    std::string fault_;
+    std::optional<std::string> fault_;
 };
 
 Core& RunningCore();

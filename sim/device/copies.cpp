@@ -84,10 +84,17 @@ void Transfer(Core& core, const Stamp& stamp, GlobalSpan span, bool bypassL2) {
     core.Occupy(stamp, start, timing.free, timing.landed);
 }
 
-void OrderCopy(Chip& chip, const GlobalSpan& span, int64_t offset, GlobalUse use, const Stamp& stamp) {
-    if (chip.memory.IsWritable(span.region)) {
-        chip.scalarCaches.NoteCopy(span.region, offset, offset + span.bytes, use != GlobalUse::kRead, stamp);
-        chip.memory.Order(span.region, offset, offset + span.bytes, use, stamp);
+void OrderCopy(Chip& chip, size_t region, int64_t offset, int64_t bytes, GlobalUse use, const Stamp& stamp) {
+    if (chip.memory.IsWritable(region)) {
+        chip.scalarCaches.NoteCopy(region, offset, offset + bytes, use != GlobalUse::kRead, stamp);
+        chip.memory.Order(region, offset, offset + bytes, use, stamp);
+    }
+}
+
+void Poison(Core& core, int64_t address, int64_t bytes, const char* origin) {
+    if (bytes > 0) {
+        std::memset(&core.ub.data[address], kPoison, bytes);
+        std::memset(&core.ub.taint[address], core.chip.origins.Add(origin, core.site), bytes);
     }
 }
 
@@ -96,9 +103,8 @@ void Pad(Core& core, int64_t address, int64_t bytes, int64_t first, int64_t elem
          const Padding& padding) {
     UnifiedBuffer& ub = core.ub;
     const bool repeatsFirst = padding.left == 0 && padding.right == 0;
-    if (!repeatsFirst && !padding.useValue && bytes > 0) {
-        std::memset(&ub.data[address], kPoison, bytes);
-        std::memset(&ub.taint[address], core.chip.origins.Add("padding with isPad false", core.site), bytes);
+    if (!repeatsFirst && !padding.useValue) {
+        Poison(core, address, bytes, "padding with isPad false");
         return;
     }
     for (int64_t at = address; at < address + bytes; at += elementBytes) {
@@ -153,7 +159,7 @@ void CopyIn(const LocalRef& dst, const GlobalRef& src, const CopyShape& shape, c
         core.RequireValid(dst, target, "dst");
         GlobalMemory& memory = core.chip.memory;
         const GlobalSpan span =
-            memory.Locate(src, bursts.count, bursts.bytes, bursts.bytes + bursts.sourceGap, false);
+            memory.Locate(src, bursts.count, bursts.bytes, bursts.bytes + bursts.sourceGap, false, true);
         RequireAligned(span, IsPadded(shape) ? 1 : elementBytes);
         NoteGlobalRead(core, src);
 
@@ -162,9 +168,13 @@ void CopyIn(const LocalRef& dst, const GlobalRef& src, const CopyShape& shape, c
         for (int64_t burst = 0; burst < span.count; ++burst) {
             const int64_t from = span.offset + burst * span.pitch;
             const int64_t to = target.base + burst * target.repeatStride + left;
-            OrderCopy(core.chip, span, from, GlobalUse::kRead, stamp);
-            std::memcpy(&core.ub.data[to], memory.Data(span.region) + from, span.bytes);
-            memory.LoadTaint(span.region, from, from + span.bytes, &core.ub.taint[to]);
+            const int64_t inside = std::clamp<int64_t>(memory.Bytes(span.region) - from, 0, span.bytes);
+            if (inside > 0) {
+                OrderCopy(core.chip, span.region, from, inside, GlobalUse::kRead, stamp);
+                std::memcpy(&core.ub.data[to], memory.Data(span.region) + from, inside);
+                memory.LoadTaint(span.region, from, from + inside, &core.ub.taint[to]);
+            }
+            Poison(core, to + inside, span.bytes - inside, "bytes past the end of an argument, read");
             Pad(core, to - left, left, to, elementBytes, padding);
             Pad(core, to + span.bytes, padded - left - span.bytes, to, elementBytes, padding);
         }
@@ -199,7 +209,8 @@ void CopyOut(const GlobalRef& dst, const LocalRef& src, const CopyShape& shape, 
             const int64_t from = source.base + burst * pitch;
             const int64_t to = span.offset + burst * span.pitch;
             uint8_t* target = memory.Data(span.region) + to;
-            OrderCopy(core.chip, span, to, isAtomic ? GlobalUse::kAtomic : GlobalUse::kWrite, stamp);
+            OrderCopy(core.chip, span.region, to, span.bytes,
+                      isAtomic ? GlobalUse::kAtomic : GlobalUse::kWrite, stamp);
             const Taint* taint = &core.ub.taint[from];
             if (isAtomic) {
                 static std::vector<Taint> sum;

@@ -90,9 +90,9 @@ void Core::SpendScalar(double cycles) {
     timeline.Occupy(Pipe::kScalar, start, start + cycles, start + cycles);
 }
 
-void Core::Execute(const Stamp& stamp, double cycles, double conflictCycles) {
+void Core::Execute(const Stamp& stamp, double cycles) {
     const double start = timeline.Enqueue(stamp.pipe);
-    Occupy(stamp, start, start + cycles, start + cycles, conflictCycles);
+    Occupy(stamp, start, start + cycles, start + cycles);
 }
 
 void Core::Occupy(const Stamp& stamp, double start, double free, double landed, double conflictCycles) {

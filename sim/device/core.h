@@ -38,8 +38,8 @@ struct Core {
     bool Follows(Pipe pipe, const Stamp& earlier) const;
 
     void SpendScalar(double cycles);
-    // Runs an issued instruction for a known time, of which bank conflicts take `conflictCycles`.
-    void Execute(const Stamp& stamp, double cycles, double conflictCycles = 0);
+    // Runs an issued instruction: for a known time, or as Timeline::Occupy does.
+    void Execute(const Stamp& stamp, double cycles);
     void Occupy(const Stamp& stamp, double start, double free, double landed, double conflictCycles = 0);
 
     // With `orders` false the sync keeps its place in the pairing but vouches for nothing.

@@ -53,7 +53,7 @@ GlobalMemory::GlobalMemory(const KernelLaunch& launch, MemorySystem& timing) {
 }
 
 GlobalSpan GlobalMemory::Locate(const GlobalRef& at, int64_t count, int64_t bytes, int64_t pitch,
-                                bool isWrite) const {
+                                bool isWrite, bool mayOverrun) const {
     const int64_t reach = (count - 1) * pitch + bytes;
     const auto offsetIn = [](const Region& region, uintptr_t address) {
         return static_cast<int64_t>(address - reinterpret_cast<uintptr_t>(region.data));
@@ -80,8 +80,9 @@ GlobalSpan GlobalMemory::Locate(const GlobalRef& at, int64_t count, int64_t byte
     }
     const int64_t offset = offsetIn(*best, at.address);
     if (offset < 0 || offset > best->bytes - reach) {
-        Refuse(Check::kBounds, Text(isWrite ? "writes" : "reads", " bytes ", offset, " to ", offset + reach,
-                                    " of ", best->name, ", which has ", best->bytes));
+        const std::string reason = Text(isWrite ? "writes" : "reads", " bytes ", offset, " to ",
+                                        offset + reach, " of ", best->name, ", which has ", best->bytes);
+        mayOverrun&& offset >= 0 ? Alarm(Check::kBounds, reason) : Refuse(Check::kBounds, reason);
     }
     if (isWrite && !best->isWritable) {
         Refuse(Check::kBounds, Text("writes to ", best->name, ", which is an input"));

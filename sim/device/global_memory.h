@@ -20,8 +20,11 @@ public:
     // Poisons the outputs and the workspace.
     GlobalMemory(const KernelLaunch& launch, MemorySystem& timing);
 
-    // Refuses a span that leaves its argument, and a write to an input.
-    GlobalSpan Locate(const GlobalRef& at, int64_t count, int64_t bytes, int64_t pitch, bool isWrite) const;
+    // Refuses a span that leaves its argument, and a write to an input. With `mayOverrun`, a span that
+    // runs past the end is an alarm instead, and the caller must stop at Bytes().
+    GlobalSpan Locate(const GlobalRef& at, int64_t count, int64_t bytes, int64_t pitch, bool isWrite,
+                      bool mayOverrun = false) const;
+    int64_t Bytes(size_t region) const { return regions_[region].bytes; }
     uint8_t* Data(size_t region) const { return regions_[region].data; }
     bool IsWritable(size_t region) const { return regions_[region].isWritable; }
     const std::string& Name(size_t region) const { return regions_[region].name; }

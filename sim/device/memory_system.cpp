@@ -40,6 +40,7 @@ void MemorySystem::AddRegion(int64_t bytes) {
     if (sectors == nullptr) {
         throw std::bad_alloc();
     }
+    regionBytes_.push_back(bytes);
     lastUse_.emplace_back(static_cast<uint32_t*>(sectors), std::free);
 }
 
@@ -57,8 +58,9 @@ double MemorySystem::RequestedBytes(int64_t offset, int64_t bytes) const {
 // dirty as well: the first write to a sector is charged for its write-back.
 bool MemorySystem::TouchL2(size_t region, int64_t offset, int64_t bytes, bool isWrite) {
     const auto now = static_cast<uint32_t>(filledBytes_ / 1024 + 1);
+    const int64_t end = std::min(offset + bytes, regionBytes_[region]);
     bool isHit = true;
-    for (int64_t sector = offset / kSectorBytes; sector * kSectorBytes < offset + bytes; ++sector) {
+    for (int64_t sector = offset / kSectorBytes; sector * kSectorBytes < end; ++sector) {
         uint32_t& use = lastUse_[region][sector];
         const bool isResident = use != 0 && now - use / 2 < chip_.info.l2Bytes / 1024;
         const bool isDirty = isResident && use % 2 != 0;

@@ -66,6 +66,7 @@ private:
     Channel l2_;
     // For each 128-byte sector: twice the KiB that L2 had taken in at its last use, plus 1 if it is dirty.
     std::vector<std::unique_ptr<uint32_t[], void (*)(void*)>> lastUse_;
+    std::vector<int64_t> regionBytes_;
     uint64_t filledBytes_ = 0;
 };
 

@@ -42,6 +42,7 @@ const ChipModel& FindChipModel(const std::string& socName);
     X(request_128_overhead,         1.09, "fitted: COPY, 64 bursts of 128 B per instruction") \
     X(request_256_overhead,         1.03, "assumed: the same cost per request") \
     X(vector_fixed_cycles,            24, "ADD, BANK, PTO") \
+    X(vector_overlap,                  0, "assumed: share of the fixed cost hidden if no barrier follows; PTO has 1") \
     X(vector_repeat_cycles,            1, "THEORY") \
     X(ragged_count_cycles,            16, "PTO") \
     X(multiply_add_repeat_cycles,      2, "THEORY") \

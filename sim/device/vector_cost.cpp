@@ -100,7 +100,7 @@ VectorCost CostOf(const Settings& settings, Op op, const Footprint& dst, const F
     }
     const auto repeats = static_cast<double>(dst.repeats);
     const double streaming = std::min(prompt, delayed) / static_cast<double>(sampled) * repeats;
-    return {rate.fixed + streaming, streaming - rate.perRepeat * repeats};
+    return {rate.fixed + streaming, rate.fixed, streaming - rate.perRepeat * repeats};
 }
 
 double LocalCopyCycles(const Settings& settings, int64_t bursts, int64_t bytes) {

@@ -11,7 +11,8 @@ namespace ascsim {
 
 struct VectorCost {
     double cycles;
-    double conflictCycles;  // the part of them that a better placement would save
+    double fixedCycles;     // the part of them that does not grow with the repeats
+    double conflictCycles;  // the part that a better placement would save
 };
 
 VectorCost CostOf(const Settings& settings, Op op, const Footprint& dst, const Footprint* sources,

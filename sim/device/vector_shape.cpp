@@ -143,8 +143,11 @@ void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sourc
     }
     accesses[count] = {dst, true};
     const VectorCost cost = CostOf(core.settings, op, dst, sources, count);
-    core.Execute(core.Issue(Pipe::kVector, accesses.data(), count + 1), cost.cycles + extraCycles,
-                 cost.conflictCycles);
+    const Stamp stamp = core.Issue(Pipe::kVector, accesses.data(), count + 1);
+    const double start = core.timeline.Enqueue(Pipe::kVector);
+    const double landed = start + cost.cycles + extraCycles;
+    const double hidden = std::min(core.settings.vector_overlap, 1.0) * cost.fixedCycles;
+    core.Occupy(stamp, start, landed - hidden, landed, cost.conflictCycles);
 }
 
 Taint Inherit(Core& core, Taint taint) {

@@ -81,7 +81,7 @@ class TPipe {
 public:
     TPipe(ascsim::Site site = ascsim::Site()) { ascsim::OpenPipe(this, site); }
     TPipe(const TPipe&) = delete;
-    TPipe& operator=(const TPipe&) = delete;
+    TPipe& operator=(const TPipe&) = default;  // a core has one pool, which every TPipe stands for
     ~TPipe() { Destroy(); }
 
     void Destroy() { ascsim::ClosePipe(this); }

@@ -142,21 +142,32 @@ constexpr void RequireAccumulator() {
 
 }  // namespace ascsim
 
-#define ASCSIM_BINARY(Name, Require)                                                                    \
-    template <typename T, bool isSetMask = true>                                                        \
-    inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, \
-                     ascsim::Mask mask, ascsim::Repeats repeatTime, const BinaryRepeatParams& params,   \
-                     ascsim::Site site = ascsim::Site()) {                                              \
-        ascsim::Require<T>();                                                                           \
-        const auto lanes = mask.Repeated(repeatTime, isSetMask);                                        \
-        ascsim::Elementwise(ascsim::Binary(ascsim::Op::k##Name, dst, src0, src1, lanes, params), site); \
-    }                                                                                                   \
-    template <typename T>                                                                               \
-    inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, \
-                     ascsim::Count count, ascsim::Site site = ascsim::Site()) {                         \
-        ascsim::Require<T>();                                                                           \
-        const auto lanes = ascsim::First(count);                                                        \
-        ascsim::Elementwise(ascsim::Binary(ascsim::Op::k##Name, dst, src0, src1, lanes, {}), site);     \
+#define ASCSIM_BINARY(Name, Require)                                                                        \
+    template <typename T, bool isSetMask = true>                                                            \
+    inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,     \
+                     ascsim::Mask mask, ascsim::Repeats repeatTime, const BinaryRepeatParams& params,       \
+                     ascsim::Site site = ascsim::Site()) {                                                  \
+        ascsim::Require<T>();                                                                               \
+        const auto lanes = mask.Repeated(repeatTime, isSetMask);                                            \
+        ascsim::Elementwise(ascsim::Binary(ascsim::Op::k##Name, dst, src0, src1, lanes, params), site);     \
+    }                                                                                                       \
+    template <typename T>                                                                                   \
+    inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,     \
+                     ascsim::Count count, ascsim::Site site = ascsim::Site()) {                             \
+        ascsim::Require<T>();                                                                               \
+        const auto lanes = ascsim::First(count);                                                            \
+        ascsim::Elementwise(ascsim::Binary(ascsim::Op::k##Name, dst, src0, src1, lanes, {}), site);         \
+    }                                                                                                       \
+    /* CANN's exact signatures, for kernels that take the function's address. A call cannot deduce Void. */ \
+    template <typename T, bool isSetMask = true, typename Void>                                             \
+    inline Void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,     \
+                     uint64_t mask, uint8_t repeatTime, const BinaryRepeatParams& params) {                 \
+        Name<T, isSetMask>(dst, src0, src1, mask, repeatTime, params);                                      \
+    }                                                                                                       \
+    template <typename T, typename Void>                                                                    \
+    inline Void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,     \
+                     const int32_t& count) {                                                                \
+        Name<T>(dst, src0, src1, count);                                                                    \
     }
 
 #define ASCSIM_WITH_SCALAR(Name)                                                                      \
