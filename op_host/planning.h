@@ -31,7 +31,7 @@ constexpr int64_t RoundUp64(int64_t value, int64_t step) {
 
 // As the kernels' PitchFor.
 constexpr int64_t TilePitch(int64_t columns) {
-    return RoundUp64(columns, columns > kRepeatFloats ? kRepeatFloats : kShortPitchStep);
+    return RoundUp64(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
 }
 
 constexpr bool Present(ElementType type) {
@@ -85,15 +85,13 @@ public:
                        static_cast<uint32_t>(Present(type) ? slots : 0)};
     }
 
-    // For RowOps on tiles of up to `rows` by `pitch`. Its reductions read whole repeats, so each array has
-    // room for one more.
+    // For RowOps on tiles of up to `rows` by `pitch`.
     RowScratch Scratch(int64_t rows, int64_t pitch) {
         const int64_t blockResults = CeilDiv64(pitch, kRepeatFloats) * kBlockFloats;
         const int64_t repeatResults = CeilDiv64(blockResults, kRepeatFloats) * kBlockFloats;
         RowScratch scratch{};
-        scratch.blockResults = Floats(rows * blockResults + kRepeatFloats);
-        scratch.repeatResults =
-            Floats(blockResults > kRepeatFloats ? rows * repeatResults + kRepeatFloats : 0);
+        scratch.blockResults = Floats(pitch > kRepeatFloats ? rows * blockResults : 0);
+        scratch.repeatResults = Floats(blockResults > kRepeatFloats ? rows * repeatResults : 0);
         scratch.rowBlocks = Floats(RoundUp64(rows, kBlockFloats) * kBlockFloats);
         return scratch;
     }

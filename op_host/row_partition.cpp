@@ -166,7 +166,7 @@ private:
             return 0;
         }
         const int64_t rows = CeilDiv64(unitRows, CeilDiv64(unitRows, tallest));
-        if (rows <= kMaxScalarRows || rows == unitRows) {
+        if (rows < kRepeatFloats || rows == unitRows) {
             return rows;
         }
         // Whole blocks of statistics need no padding, and are copied in one burst.

@@ -21,7 +21,7 @@ __aicore__ inline uint32_t Lanes(const Tile& tile) {
 }
 
 __aicore__ inline uint32_t PitchFor(uint32_t columns) {
-    return RoundUp(columns, columns > kRepeatFloats ? kRepeatFloats : kShortPitchStep);
+    return RoundUp(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
 }
 
 __aicore__ inline Tile RowTile(int64_t offset, uint32_t columns) {

@@ -27,7 +27,7 @@ public:
             }
             ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
         }
-        if (left.columns == kRepeatFloats && left.count >= kLeastRowsForBlocks) {
+        if (left.count >= kLeastRowsForBlocks) {
             FinishByBlocks<kOp>(dst, left);
         } else {
             ReduceRepeats<kOp>(dst, left);
@@ -42,19 +42,19 @@ public:
         AscendC::PipeBarrier<PIPE_V>();
         const uint32_t stripes = CeilDiv(tile.pitch, kRepeatFloats);
         const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
-        const uint64_t mask = Smaller(tile.pitch, kRepeatFloats);
-        if (stripes < tile.rows && pitchBlocks <= kMaxStrideBlocks) {
+        if (tile.pitch % kRepeatFloats != 0 || (stripes < tile.rows && pitchBlocks <= kMaxStrideBlocks)) {
             const AscendC::BinaryRepeatParams downRows(1, 1, 0, pitchBlocks, pitchBlocks, 1);
-            for (uint32_t stripe = 0; stripe < stripes; ++stripe) {
-                const Floats lanes = data[stripe * kRepeatFloats];
-                Issue<kOp>(lanes, lanes, rowBlocks_, mask, static_cast<uint8_t>(tile.rows), downRows);
+            for (uint32_t column = 0; column < tile.pitch; column += kRepeatFloats) {
+                const uint64_t mask = Smaller(tile.pitch - column, kRepeatFloats);
+                Issue<kOp>(data[column], data[column], rowBlocks_, mask, static_cast<uint8_t>(tile.rows),
+                           downRows);
             }
         } else {
             const AscendC::BinaryRepeatParams alongRow(1, 1, 0, kBlockFloats, kBlockFloats, 0);
             for (uint32_t row = 0; row < tile.rows; ++row) {
                 const Floats lanes = data[row * tile.pitch];
-                Issue<kOp>(lanes, lanes, rowBlocks_[row * kBlockFloats], mask, static_cast<uint8_t>(stripes),
-                           alongRow);
+                Issue<kOp>(lanes, lanes, rowBlocks_[row * kBlockFloats], uint64_t{kRepeatFloats},
+                           static_cast<uint8_t>(stripes), alongRow);
             }
         }
         AscendC::PipeBarrier<PIPE_V>();
@@ -72,13 +72,11 @@ private:
         uint32_t pitch;
     };
 
-    __aicore__ static inline bool ShrinksAtOnce(const Rows& rows) {
-        return rows.count == 1 || rows.pitch % kRepeatFloats == 0;
-    }
-
-    // Folding takes an instruction for each further stripe of 64 columns; shrinking one, or one a row.
+    // Folding takes an instruction for each further stripe of 64 columns. Shrinking takes one, or one for
+    // each row and one for a partial stripe, and may need a fold after it.
     __aicore__ static inline bool FoldsCheaply(const Rows& rows) {
-        return CeilDiv(rows.columns, kRepeatFloats) - 1 <= (ShrinksAtOnce(rows) ? 1 : rows.count);
+        const uint32_t shrinking = rows.pitch % kRepeatFloats == 0 ? 1 : rows.count + 1;
+        return CeilDiv(rows.columns, kRepeatFloats) - 1 <= shrinking;
     }
 
     template <Op kOp>
@@ -94,42 +92,52 @@ private:
         rows.columns = kRepeatFloats;
     }
 
-    // For rows of exactly one repeat.
+    // For rows of at most one repeat: into a block for each row, of which only the first lanes are
+    // written, and from those lanes into one.
     template <Op kOp>
     __aicore__ inline void FinishByBlocks(const Floats& dst, const Rows& rows) const {
-        ReduceBlocks<kOp>(rowBlocks_, rows.data, rows.count, kRepeatFloats, 1, rows.pitch / kBlockFloats);
-        ReduceBlocks<kOp>(dst, rowBlocks_, CeilDiv(rows.count, kBlockFloats), kRepeatFloats, 1, kBlockFloats);
+        ReduceBlocks<kOp>(rowBlocks_, rows.data, rows.count, static_cast<int32_t>(rows.columns), 1,
+                          rows.pitch / kBlockFloats);
+        constexpr uint64_t kFirstLaneOfEachBlock = 0x0101010101010101;
+        const uint64_t lanes = (uint64_t{1} << CeilDiv(rows.columns, kBlockFloats)) - 1;
+        const uint64_t mask[] = {lanes * kFirstLaneOfEachBlock, 0};
+        ReduceBlocks<kOp>(dst, rowBlocks_, CeilDiv(rows.count, kBlockFloats), mask, 1, kBlockFloats);
     }
 
-    // Leaves an eighth of the columns. Whole repeats are read, so padding makes garbage results beyond
-    // the new width, which the next step leaves out.
+    // Leaves an eighth of the columns, in as few instructions as the pitch allows.
     template <Op kOp>
     __aicore__ static inline void ShrinkByBlocks(Rows& rows, const Floats& dst) {
+        constexpr int32_t kAllLanes = kRepeatFloats;
         const uint32_t repeats = CeilDiv(rows.pitch, kRepeatFloats);
         const uint32_t pitch = repeats * kBlockFloats;
-        if (ShrinksAtOnce(rows)) {
-            ReduceBlocks<kOp>(dst, rows.data, rows.count * repeats, kRepeatFloats, 1, kBlockFloats);
-        } else {
+        uint32_t done = 0;
+        if (rows.pitch % kRepeatFloats == 0) {
+            // Whole blocks of padding give results beyond the new width. A block that mixes data with
+            // padding is redone below.
+            ReduceBlocks<kOp>(dst, rows.data, rows.count * repeats, kAllLanes, 1, kBlockFloats);
+            done = rows.columns % kBlockFloats == 0 ? rows.columns
+                                                    : rows.columns / kRepeatFloats * kRepeatFloats;
+        } else if (rows.count < rows.columns / kRepeatFloats) {
             for (uint32_t row = 0; row < rows.count; ++row) {
-                ReduceBlocks<kOp>(dst[row * pitch], rows.data[row * rows.pitch], repeats, kRepeatFloats, 1,
-                                  kBlockFloats);
+                ReduceBlocks<kOp>(dst[row * pitch], rows.data[row * rows.pitch], rows.columns / kRepeatFloats,
+                                  kAllLanes, 1, kBlockFloats);
             }
+            done = rows.columns / kRepeatFloats * kRepeatFloats;
         }
-        if (rows.columns % kBlockFloats != 0) {
-            // One block of each row mixes data with padding: redo its repeat under a mask.
-            const uint32_t last = rows.columns / kRepeatFloats;
-            ReduceBlocks<kOp>(dst[last * kBlockFloats], rows.data[last * kRepeatFloats], rows.count,
-                              rows.columns % kRepeatFloats, repeats, rows.pitch / kBlockFloats);
+        for (; done < rows.columns; done += kRepeatFloats) {
+            const auto mask = static_cast<int32_t>(Smaller(rows.columns - done, kRepeatFloats));
+            ReduceBlocks<kOp>(dst[done / kBlockFloats], rows.data[done], rows.count, mask, repeats,
+                              rows.pitch / kBlockFloats);
         }
         rows.data = dst;
         rows.columns = CeilDiv(rows.columns, kBlockFloats);
         rows.pitch = pitch;
     }
 
-    template <Op kOp>
+    // The mask is a count of lanes, or a bit for each.
+    template <Op kOp, class Mask>
     __aicore__ static inline void ReduceBlocks(const Floats& dst, const Floats& src, int32_t repeats,
-                                               int32_t mask, int32_t dstStrideBlocks,
-                                               int32_t srcStrideBlocks) {
+                                               Mask mask, int32_t dstStrideBlocks, int32_t srcStrideBlocks) {
         if constexpr (kOp == Op::kAdd) {
             AscendC::BlockReduceSum(dst, src, repeats, mask, dstStrideBlocks, 1, srcStrideBlocks);
         } else {

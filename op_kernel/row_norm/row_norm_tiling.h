@@ -10,9 +10,10 @@
 
 namespace nk {
 
-// Up to this many rows a tile, the backward passes each row's statistics as an instruction's scalar
-// operand. Taller tiles have short rows, and an instruction a row would cost more than the lanes.
+// The backward passes each row's statistics as an instruction's scalar operand, in tiles of up to this many
+// rows that are this many times as wide as tall. In others an instruction a row costs more than it saves.
 constexpr uint32_t kMaxScalarRows = 16;
+constexpr uint32_t kColumnsPerScalarRow = 32;
 
 // How the rows and columns of x are dealt out.
 //

@@ -20,7 +20,8 @@ public:
           productSums(gradSums[tiling.partition.blockSlots]),
           tiling_(tiling),
           rowOps_(rowOps),
-          byScalars_(tiling.partition.tileRows <= kMaxScalarRows),
+          byScalars_(tiling.partition.tileRows <=
+                     Smaller(kMaxScalarRows, tiling.partition.sliceWidth / kColumnsPerScalarRow)),
           globalMean_(mean, ElementType::kFloat32),
           globalSpread_(spread, ElementType::kFloat32),
           mean_(ub.FloatsAt(tiling.layout.mean)),

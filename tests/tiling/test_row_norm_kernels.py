@@ -38,7 +38,8 @@ SWITCHES = {
     "parts": (AdaCall((0, 40, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
     "units-per-core": (AdaCall((0, 3, 40)), 0, 1, 100, lambda p: p.batches * p.parts > p.row_groups),
     "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > plan.tile_rows),
-    "tall-tiles": (AdaCall((240, 0, 20)), 1, 2, 64, lambda plan: plan.tile_rows > 16),
+    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: plan.tile_rows >= 6),
+    "scalar-rows": (AdaCall((48, 0, 100)), 1, 2, 20, lambda plan: plan.tile_rows * 32 > plan.width),
     "blocks-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.block_rows),
 }
 
