@@ -26,8 +26,9 @@ RowNormLayout LayOut(const RowNormProblem& problem, const TileShape& tile) {
     layout.ones = ub.Floats(tile.blockSlots);
     layout.x = ub.Stage(problem.x, lanes, tile.slots);
     layout.out = ub.Stage(problem.out, lanes, tile.slots);
-    layout.scale = ub.Stage(perToken ? given.scale : ElementType::kAbsent, lanes, tile.slots);
-    layout.shift = ub.Stage(perToken ? given.shift : ElementType::kAbsent, lanes, tile.slots);
+    // One slot each: a second would need the two event ids that CANN keeps for itself.
+    layout.scale = ub.Stage(perToken ? given.scale : ElementType::kAbsent, lanes, 1);
+    layout.shift = ub.Stage(perToken ? given.shift : ElementType::kAbsent, lanes, 1);
     layout.table = ub.Overlay(kMomentArrays * tile.tableSlots);
     layout.factors.multiplier = ub.Floats(hasMultiplier ? columnLanes : 0, BankHalf::kHigh);
     layout.factors.addend = ub.Floats(hasAddend ? columnLanes : 0, BankHalf::kHigh);
