@@ -5,6 +5,7 @@ from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD
 from normkit.ops.layer_norm import LAYER_NORM, LAYER_NORM_V3
 from normkit.ops.layer_norm_grad import LAYER_NORM_GRAD, LAYER_NORM_GRAD_V3
 from normkit.ops.operator import Operator
+from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS
 
 OPERATORS: tuple[Operator, ...] = (
     ADA_LAYER_NORM,
@@ -13,6 +14,9 @@ OPERATORS: tuple[Operator, ...] = (
     LAYER_NORM_V3,
     LAYER_NORM_GRAD,
     LAYER_NORM_GRAD_V3,
+    GATHER_STATS,
+    BACKWARD_REDUCE,
+    BACKWARD_ELEMT,
 )
 
 __all__ = ["OPERATORS", "Operator"]
