@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -name _native -prune -o \
                          \( -name '*.cpp' -o -name '*.h' \) -print)
 
-.PHONY: run test lint format build installer clean
+.PHONY: run test lint mutation format build installer clean
 
 run: build  ## forward and backward at Flux's size, on the simulator and the CPU
 	$(BIN)/python examples/flux_forward_backward.py
@@ -22,6 +22,10 @@ lint: build
 	$(BIN)/mypy
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python cmake/tidy.py
+	$(BIN)/python sim/lint/device_language.py op_kernel examples/own_kernel/op_kernel
+
+mutation: build  ## drop each sync of the kernels in turn; the simulator must notice
+	$(BIN)/python tests/sim/mutate_syncs.py
 
 format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only .

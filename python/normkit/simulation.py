@@ -67,6 +67,8 @@ class Launch:
     """Without the 16 MiB that CANN adds for itself."""
     ub_bytes: int
     """The highest Unified Buffer address in use."""
+    memory_gb_per_s: float
+    """The bandwidth that the chip's memory is modelled with."""
     busy_micros: dict[str, float]
     """For each of UNITS; a pipe's figure is its busiest core's."""
     lines: tuple[LineCost, ...] = field(repr=False)

@@ -102,19 +102,20 @@ void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, bool isVectorKerne
     });
 }
 
-void LoadTiling(void* data, uint64_t bytes, const uint8_t* tiling, Site site) {
+void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site) {
     OnCore("GET_TILING_DATA", site, [&](Core& core) {
-        const auto address = reinterpret_cast<uintptr_t>(tiling);
-        core.chip.memory.Locate({address, address, false}, 1, static_cast<int64_t>(bytes), 0, false);
-        std::memcpy(data, tiling, bytes);
+        core.chip.memory.Locate({tiling, tiling, false}, 1, static_cast<int64_t>(bytes), 0, false);
+        std::memcpy(data, reinterpret_cast<const void*>(tiling), bytes);
     });
 }
 
-uint8_t* UserWorkspace(Site site) {
+uintptr_t UserWorkspace(Site site) {
     return OnCore("GetUserWorkspace", site, [](Core& core) {
         const KernelArgument* workspace = FindArgument(core.chip.launch, ArgumentRole::kWorkspace);
         const bool exists = workspace != nullptr && workspace->data != nullptr;
-        return exists ? workspace->data + core.chip.model.info.systemWorkspaceBytes : nullptr;
+        return exists
+                   ? reinterpret_cast<uintptr_t>(workspace->data) + core.chip.model.info.systemWorkspaceBytes
+                   : 0;
     });
 }
 

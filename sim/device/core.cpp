@@ -97,16 +97,17 @@ void Core::Execute(const Stamp& stamp, double cycles) {
 
 void Core::Occupy(const Stamp& stamp, double start, double free, double landed, double conflictCycles) {
     // Copies overlap while in flight. Each is credited with the time that no earlier one covers.
-    const double ownStart = std::min(landed, std::max(start, timeline.Covered(stamp.pipe)));
+    const double ownStart = std::max(start, timeline.Covered(stamp.pipe));
+    const double ownEnd = std::max(ownStart, landed);
     timeline.Occupy(stamp.pipe, start, free, landed);
     if (settings.record) {
         LineCost& cost = chip.report.CostOf(stamp);
         ++cost.calls;
-        cost.cycles += landed - ownStart;
+        cost.cycles += ownEnd - ownStart;
         cost.conflictCycles += conflictCycles;
     }
     if (settings.trace) {
-        chip.report.trace.push_back({stamp, ownStart, landed});
+        chip.report.trace.push_back({stamp, ownStart, ownEnd});
     }
 }
 

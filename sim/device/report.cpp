@@ -113,6 +113,7 @@ std::string Report::ToJson(const KernelLaunch& launch, const ChipModel& chip,
     json.Member("tiling_key", launch.tilingKey).Member("instructions", instructions);
     json.Member("micros", micros(cycles) + settings.launch_ns / 1000).Member("core_micros", micros(cycles));
     json.Member("gm_bytes", globalBytes).Member("workspace_bytes", UserWorkspaceBytes(launch));
+    json.Member("memory_gb_per_s", chip.hbmGbPerSecond * settings.hbm_scale);
     json.Member("ub_bytes", unifiedBufferBytes).Key("busy_micros").Open('{');
     for (int pipe = 0; pipe < kPipes; ++pipe) {
         json.Member(NameOf(static_cast<Pipe>(pipe)), micros(busyCycles[pipe]));

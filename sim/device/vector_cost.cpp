@@ -90,7 +90,9 @@ VectorCost CostOf(const Settings& settings, Op op, const Footprint& dst, const F
             reads.Add(sources[source], repeat);
         }
         writes.Add(dst, repeat);
-        earlierWrites.Add(dst, repeat > 0 ? repeat - 1 : dst.repeats - 1);
+        if (repeat > 0 || periods > 0) {
+            earlierWrites.Add(dst, repeat > 0 ? repeat - 1 : kGroups - 1);
+        }
         double cycles = std::max({rate.perRepeat, 1.0 * reads.deepest, 1.0 * writes.deepest});
         if (readsThree && reads.deepest >= 3) {
             cycles = std::max(cycles, settings.multiply_add_colliding_cycles);

@@ -169,7 +169,7 @@ inline void InitOutput(GlobalTensor<T> dst, ascsim::Field<uint32_t> size, T valu
     WaitFlag<HardEvent::V_MTE3>(filled, site);
     for (int64_t done = 0; done < size; done += step) {
         const int64_t count = size - done < step ? size - done : step;
-        DataCopyPad(dst[done], fill, DataCopyExtParams(1, count * sizeof(T), 0, 0, 0), site);
+        DataCopyPad(dst[done], fill, DataCopyExtParams(1, count * int64_t{sizeof(T)}, 0, 0, 0), site);
     }
 }
 

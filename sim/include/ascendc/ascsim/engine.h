@@ -55,8 +55,8 @@ int64_t BlockCount();
 bool MatchTilingKey(uint64_t key);
 void DeclareKernelType(bool mayCrossSync, bool isVectorKernel, Site site);
 void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, bool isVectorKernel, Site site);
-void LoadTiling(void* data, uint64_t bytes, const uint8_t* tiling, Site site);
-uint8_t* UserWorkspace(Site site);
+void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site);
+uintptr_t UserWorkspace(Site site);
 void Trap(Site site);
 
 // ---- TPipe, TQue and TBuf

@@ -26,7 +26,7 @@ enum KernelMetaType : uint8_t {
 #define GET_TILING_DATA(name, tiling) GET_TILING_DATA_WITH_STRUCT(AscsimDefaultTiling, name, tiling)
 #define GET_TILING_DATA_WITH_STRUCT(Struct, name, tiling) \
     Struct name;                                          \
-    ascsim::LoadTiling(&(name), sizeof(Struct), tiling, ascsim::Site())
+    ascsim::LoadTiling(&(name), sizeof(Struct), reinterpret_cast<uintptr_t>(tiling), ascsim::Site())
 
 namespace ascsim {
 
@@ -59,8 +59,8 @@ inline int64_t GetBlockNum() {
 }
 
 // As on the device, the argument is ignored: the result is the launch's workspace plus 16 MiB.
-inline uint8_t* GetUserWorkspace(uint8_t* /*workspace*/, ascsim::Site site = ascsim::Site()) {
-    return ascsim::UserWorkspace(site);
+inline GM_ADDR GetUserWorkspace(GM_ADDR /*workspace*/, ascsim::Site site = ascsim::Site()) {
+    return reinterpret_cast<GM_ADDR>(ascsim::UserWorkspace(site));
 }
 
 inline void Trap(ascsim::Site site = ascsim::Site()) {

@@ -52,7 +52,7 @@ class GlobalTensor {
 public:
     using PrimType = T;
 
-    void SetGlobalBuffer(T* buffer, uint64_t size = 0) {
+    void SetGlobalBuffer(__gm__ T* buffer, uint64_t size = 0) {
         ref_.origin = ref_.address = reinterpret_cast<uintptr_t>(buffer);
         size_ = size;
     }
@@ -73,8 +73,10 @@ public:
     }
 
     uint64_t GetSize() const { return size_; }
-    const T* GetPhyAddr() const { return reinterpret_cast<const T*>(ref_.address); }
-    T* GetPhyAddr(uint64_t offset) const { return reinterpret_cast<T*>((*this)[offset].ref_.address); }
+    const __gm__ T* GetPhyAddr() const { return reinterpret_cast<const __gm__ T*>(ref_.address); }
+    __gm__ T* GetPhyAddr(uint64_t offset) const {
+        return reinterpret_cast<__gm__ T*>((*this)[offset].ref_.address);
+    }
     void SetL2CacheHint(CacheMode mode) { ref_.bypassL2 = mode == CacheMode::CACHE_MODE_DISABLE; }
 
     friend const ascsim::GlobalRef& AscsimRef(const GlobalTensor& tensor) { return tensor.ref_; }

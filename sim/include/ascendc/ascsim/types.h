@@ -8,11 +8,17 @@
 #include "engine.h"
 #include "float16.h"
 
+// The lint reads kernels with clang, which can tell device functions and global pointers from others.
+#ifdef ASCSIM_LINT
+#define __aicore__ __attribute__((annotate("aicore")))
+#define __gm__ __attribute__((address_space(1)))
+#else
 #define __aicore__
-#define __global__
 #define __gm__
+#endif
+#define __global__
 #define __ubuf__
-#define GM_ADDR uint8_t*
+#define GM_ADDR __gm__ uint8_t*
 #define __CCE_AICORE__ 220
 #define __NPU_ARCH__ 2201
 #define likely(x) __builtin_expect(!!(x), 1)
@@ -63,7 +69,7 @@ namespace ascsim {
 
 // An instruction field of type T. The simulator holds it wide, so that a value that the chip would
 // wrap is seen and refused. The lint uses the true type, under which narrowing in braces is an error.
-#ifdef ASCSIM_TRUE_FIELD_TYPES
+#ifdef ASCSIM_LINT
 template <typename T>
 using Field = T;
 #else

@@ -1,0 +1,94 @@
+"""Drops each explicit sync of normkit's kernels in turn, and checks that the simulator notices.
+
+A dropped flag is still set and waited for but orders nothing, so the catch must be a real hazard and
+not an unpaired event. Exits 1 if a drop goes unnoticed, or if no workload reaches a sync in the sources.
+"""
+
+import argparse
+import re
+import sys
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from normkit.aclnn import KernelFault
+from normkit.cases import Case, select_cases
+from normkit.simulation import DEFAULT_SOC, record
+
+KERNELS = Path(__file__).parents[2] / "op_kernel"
+SYNC = re.compile(r"\b(PipeBarrier|SetFlag|WaitFlag|SyncAll|CrossCore\w+Flag|Fence)(<.*>)?\(")
+
+# Beyond each case's own: many tiles a core, many batches a core, and rows wider than the Unified Buffer.
+SHAPES = ((1, 30000, 40), (200, 3, 200), (2, 600, 1500), (3, 100, 9000), (2, 50, 30000), (2, 2, 700000))
+
+
+class Workload(NamedTuple):
+    case: Case
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def run(self, settings):
+        with record(DEFAULT_SOC, settings) as recording:
+            self.case.run(self.case.arguments(self.shape, self.dtype))
+        return recording.launches
+
+
+def find_syncs(workloads):
+    """For each sync, the workloads that reach it, the smallest first."""
+    reached = defaultdict(list)
+    for workload in sorted(workloads, key=lambda workload: torch.Size(workload.shape).numel()):
+        for launch in workload.run({"list_syncs": 1}):
+            for sync in launch.syncs:
+                reached[sync].append(workload)
+    return reached
+
+
+def catch(sync, workloads):
+    """The first report that dropping the sync brings, or None."""
+    for workload in workloads:
+        try:
+            workload.run({"drop_sync": sync})
+        except KernelFault as fault:
+            return str(fault)
+    return None
+
+
+def unreached_lines(syncs):
+    seen = {site for sync in syncs for site in re.findall(r"\S+:\d+", sync)}
+    for path in sorted(KERNELS.rglob("*.*")):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            code = line.split("//")[0]
+            if SYNC.search(code) and "__aicore__" not in code and f"{path.name}:{number}" not in seen:
+                yield f"{path.name}:{number}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
+    names = parser.parse_args().cases
+    reached = find_syncs(
+        Workload(case, shape, dtype)
+        for case in select_cases(names)
+        for shape, dtype in [
+            *product(case.verify_shapes, (torch.bfloat16, torch.float32)),
+            *product(SHAPES, [torch.bfloat16]),
+        ]
+    )
+    missed = 0
+    for sync in sorted(reached):
+        report = catch(sync, reached[sync])
+        missed += report is None
+        verdict = "NOT CAUGHT" if report is None else re.search(r": ([\w-]+) on core", report)[1]
+        print(f"{verdict:<10} {sync}", flush=True)
+    unreached = [] if names else list(unreached_lines(reached))
+    for line in unreached:
+        print(f"NOT RUN    {line}")
+    print(f"{len(reached) - missed} of {len(reached)} drops caught; {len(unreached)} syncs never ran")
+    return int(bool(missed or unreached))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""The example of another project's kernel, and the mutation run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from mutate_syncs import Workload, catch, find_syncs
+
+from normkit.cases import select_cases
+
+HERE = Path(__file__).parent
+
+
+def run_script(path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_another_op_project_builds_and_runs():
+    output = run_script(HERE.parents[1] / "examples/own_kernel/run.py")
+    assert "MySilu matches PyTorch" in output
+    assert output in (HERE.parents[1] / "docs/simulator.md").read_text()
+
+
+@pytest.mark.parametrize("kind", ["SetFlag MTE2_V", "WaitFlag V_MTE3", "PipeBarrier V", "SyncAll"])
+def test_a_dropped_sync_of_each_kind_becomes_a_fault(kind):
+    workload = Workload(select_cases(["ada_layer_norm_grad"])[0], (1, 96, 256), torch.bfloat16)
+    syncs = [sync for sync in find_syncs([workload]) if kind in sync]
+    reports = (catch(sync, [workload]) or "" for sync in syncs)
+    assert any("hazard on core" in report for report in reports)
+    assert catch("no_such_file.h:1 PipeBarrier V", [workload]) is None
+
+
+@pytest.mark.slow
+def test_every_dropped_sync_is_caught():
+    assert "NOT" not in run_script(HERE / "mutate_syncs.py")
