@@ -27,13 +27,13 @@ void Declare(Core& core, bool mayCrossSync, bool isVectorKernel) {
     core.mayCrossSync = mayCrossSync;
 }
 
-// Lists the current call among the launch's syncs, and says whether it is to order anything. Flags are
-// told apart by their caller too, since kernels set and wait for them through one small helper.
+// The current call's name in the mutation run; empty outside one. Flags are told apart by their caller
+// too, since kernels set and wait for them through one small helper.
 template <typename Detail>
-bool Orders(Core& core, Detail detail) {
+std::string NameSync(Core& core, Detail detail) {
     const std::string& dropped = core.settings.droppedSync;
     if (!core.settings.listSyncs && dropped.empty()) {
-        return true;
+        return {};
     }
     std::string name = Text(core.site, " ", core.call, " ", detail);
     if (std::is_same_v<Detail, Event> && (core.settings.listSyncs || dropped.rfind(name, 0) == 0)) {
@@ -43,7 +43,32 @@ bool Orders(Core& core, Detail detail) {
     if (core.settings.listSyncs) {
         core.chip.report.syncs.insert(name);
     }
-    return name != dropped;
+    return name;
+}
+
+bool IsKept(const Core& core, const std::string& name) {
+    return name.empty() || name != core.settings.droppedSync;
+}
+
+template <typename Detail>
+bool Orders(Core& core, Detail detail) {
+    return IsKept(core, NameSync(core, detail));
+}
+
+void UseFlag(Core& core, Event event, int64_t id, bool isWait) {
+    const std::string name = NameSync(core, event);
+    if (core.settings.listSyncs) {
+        std::string& setter = core.flagSetters[{event.source, event.target, id}];
+        if (isWait) {
+            core.chip.report.syncs.insert(setter + " => " + name);
+        } else {
+            setter = name;
+        }
+    }
+    const bool orders = IsKept(core, name);
+    if (orders || !core.settings.dropOutright) {
+        isWait ? core.WaitFlag(event, id, orders) : core.SetFlag(event, id, orders);
+    }
 }
 
 void RequireCrossCoreSync(Core& core) {
@@ -124,11 +149,11 @@ void Trap(Site site) {
 }
 
 void SetFlag(Event event, int64_t id, Site site) {
-    OnCore("SetFlag", site, [&](Core& core) { core.SetFlag(event, id, Orders(core, event)); });
+    OnCore("SetFlag", site, [&](Core& core) { UseFlag(core, event, id, false); });
 }
 
 void WaitFlag(Event event, int64_t id, Site site) {
-    OnCore("WaitFlag", site, [&](Core& core) { core.WaitFlag(event, id, Orders(core, event)); });
+    OnCore("WaitFlag", site, [&](Core& core) { UseFlag(core, event, id, true); });
 }
 
 void PipeBarrier(Pipe pipe, Site site) {

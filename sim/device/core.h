@@ -4,7 +4,10 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
+#include <tuple>
 #include <vector>
 
 #include "buffer_pool.h"
@@ -64,6 +67,7 @@ struct Core {
     std::vector<Clock> seenOfCores;  // through cross-core flags
     std::optional<bool> mayCrossSync;
     bool typeIsForKey = false;
+    std::map<std::tuple<Pipe, Pipe, int64_t>, std::string> flagSetters;  // while listing syncs
     uintptr_t polledAddress = 0;
     uint64_t polls = 0;
 

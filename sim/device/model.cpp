@@ -46,6 +46,7 @@ constexpr std::pair<const char*, bool Settings::*> kSwitches[] = {
     {"record", &Settings::record},
     {"trace", &Settings::trace},
     {"list_syncs", &Settings::listSyncs},
+    {"drop_outright", &Settings::dropOutright},
 };
 // clang-format on
 

@@ -77,7 +77,8 @@ struct Settings {
     bool record = false;
     bool trace = false;
     bool listSyncs = false;
-    std::string droppedSync;  // the site of a sync that is to order nothing
+    std::string droppedSync;    // the name of a sync that is to order nothing
+    bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all
 };
 
 // Reads "name=value,name=value". Throws std::invalid_argument for an unknown name or a bad value.

@@ -1,6 +1,6 @@
 """Refuses kernel code that the simulator's compiler accepts and CANN's device compiler does not.
 
-Needs clang-tidy 22 or later (`pip install clang-tidy`). Compiler options go after "--".
+Needs clang-tidy 23 (`pip install clang-tidy`). Compiler options go after "--".
 """
 
 import argparse

@@ -1,7 +1,9 @@
 """Drops each explicit sync of normkit's kernels in turn, and checks that the simulator notices.
 
 A dropped flag is still set and waited for but orders nothing, so the catch must be a real hazard and
-not an unpaired event. Exits 1 if a drop goes unnoticed, or if no workload reaches a sync in the sources.
+not an unpaired event. The exception is a flag that only primes or drains a loop's flag: it is removed
+outright, provided that its partner was caught the strict way. Exits 1 if a drop goes unnoticed, or if no
+workload reaches a sync in the sources.
 """
 
 import argparse
@@ -37,20 +39,25 @@ class Workload(NamedTuple):
 
 
 def find_syncs(workloads):
-    """For each sync, the workloads that reach it, the smallest first."""
-    reached = defaultdict(list)
+    """For each sync, the workloads that reach it, the smallest first; and for each flag, its partners."""
+    reached, partners = defaultdict(list), defaultdict(set)
     for workload in sorted(workloads, key=lambda workload: torch.Size(workload.shape).numel()):
         for launch in workload.run({"list_syncs": 1}):
             for sync in launch.syncs:
-                reached[sync].append(workload)
-    return reached
+                setter, _, waiter = sync.partition(" => ")
+                if waiter:
+                    partners[setter].add(waiter)
+                    partners[waiter].add(setter)
+                else:
+                    reached[sync].append(workload)
+    return reached, partners
 
 
-def catch(sync, workloads):
+def catch(sync, workloads, outright=False):
     """The first report that dropping the sync brings, or None."""
     for workload in workloads:
         try:
-            workload.run({"drop_sync": sync})
+            workload.run({"drop_sync": sync, "drop_outright": int(outright)})
         except KernelFault as fault:
             return str(fault)
     return None
@@ -69,7 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
     names = parser.parse_args().cases
-    reached = find_syncs(
+    reached, partners = find_syncs(
         Workload(case, shape, dtype)
         for case in select_cases(names)
         for shape, dtype in [
@@ -77,12 +84,14 @@ def main():
             *product(SHAPES, [torch.bfloat16]),
         ]
     )
+    strict = {sync: catch(sync, workloads) for sync, workloads in sorted(reached.items())}
     missed = 0
-    for sync in sorted(reached):
-        report = catch(sync, reached[sync])
+    for sync, report in strict.items():
+        if report is None and any(strict.get(partner) for partner in partners[sync]):
+            report = catch(sync, reached[sync], outright=True)
         missed += report is None
         verdict = "NOT CAUGHT" if report is None else re.search(r": ([\w-]+) on core", report)[1]
-        print(f"{verdict:<10} {sync}", flush=True)
+        print(f"{verdict:<10} {sync}")
     unreached = [] if names else list(unreached_lines(reached))
     for line in unreached:
         print(f"NOT RUN    {line}")

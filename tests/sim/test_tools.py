@@ -1,6 +1,7 @@
 """The example of another project's kernel, and the mutation run."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,10 +31,18 @@ def test_another_op_project_builds_and_runs():
 @pytest.mark.parametrize("kind", ["SetFlag MTE2_V", "WaitFlag V_MTE3", "PipeBarrier V", "SyncAll"])
 def test_a_dropped_sync_of_each_kind_becomes_a_fault(kind):
     workload = Workload(select_cases(["ada_layer_norm_grad"])[0], (1, 96, 256), torch.bfloat16)
-    syncs = [sync for sync in find_syncs([workload]) if kind in sync]
+    syncs = [sync for sync in find_syncs([workload])[0] if kind in sync]
     reports = (catch(sync, [workload]) or "" for sync in syncs)
     assert any("hazard on core" in report for report in reports)
     assert catch("no_such_file.h:1 PipeBarrier V", [workload]) is None
+
+
+def test_a_flag_that_only_primes_a_loop_is_caught_when_removed():
+    workload = Workload(select_cases(["ada_layer_norm"])[0], (1, 1, 8), torch.float32)
+    reached, partners = find_syncs([workload])
+    priming = next(sync for sync in reached if "SetFlag MTE3_V" in sync and not catch(sync, [workload]))
+    assert all("WaitFlag MTE3_V" in partner for partner in partners[priming])
+    assert re.search("missing (Set|Wait)Flag", catch(priming, [workload], outright=True))
 
 
 @pytest.mark.slow
