@@ -1,5 +1,6 @@
 """How much memory a call takes."""
 
+import os
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -29,6 +30,7 @@ def peak_bytes(run: Callable[[], object], device: str) -> int:
         before = module.memory_allocated()
         run()
         return int(module.max_memory_allocated() - before)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else each start and stop is logged.
     profiler: Any = torch.autograd.profiler.profile
     with profiler(profile_memory=True) as profile:
         run()

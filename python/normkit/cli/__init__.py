@@ -14,6 +14,7 @@ import normkit
 COMMANDS = (
     "info",
     "verify",
+    "bench",
     "profile",
 )
 
