@@ -12,6 +12,7 @@ constexpr int64_t kBlockBytes = 32;
 constexpr int64_t kBlocksPerRepeat = 8;
 constexpr int64_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
 constexpr int64_t kUnifiedBufferBytes = 192 * int64_t{1024};
+constexpr int64_t kBankGroups = 16;
 constexpr int kEventIds = 8;
 constexpr uint8_t kPoison = 0xFF;  // a NaN in every floating type
 
@@ -56,6 +57,8 @@ const ChipModel& FindChipModel(const std::string& socName);
     X(block_reduce_fixed_cycles,      38, "PTO") \
     X(whole_reduce_repeat_cycles,      7, "PTO") \
     X(whole_reduce_fixed_cycles,      46, "PTO") \
+    X(transpose_repeat_cycles,         2, "THEORY") \
+    X(address_list_cycles,            64, "assumed: two scalar cycles for each address of a TransDataTo5HD") \
     X(issue_cycles,                    6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
     X(sync_issue_cycles,               2, "ADD: the same") \
     X(scalar_access_cycles,           11, "ADD: 34 cycles for two reads and a write") \

@@ -7,7 +7,7 @@ namespace ascsim {
 namespace {
 
 // The Unified Buffer has 16 bank groups, interleaved by block, each with one bank in every 64 KiB.
-constexpr int64_t kGroups = 16;
+constexpr int64_t kGroups = kBankGroups;
 constexpr int64_t kBankSpanBytes = 65536;
 
 struct Rate {

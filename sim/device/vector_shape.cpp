@@ -142,10 +142,15 @@ void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sourc
         accesses[source] = {sources[source], false};
     }
     accesses[count] = {dst, true};
-    const VectorCost cost = CostOf(core.settings, op, dst, sources, count);
-    const Stamp stamp = core.Issue(Pipe::kVector, accesses.data(), count + 1);
+    VectorCost cost = CostOf(core.settings, op, dst, sources, count);
+    cost.cycles += extraCycles;
+    IssueVector(core, accesses.data(), count + 1, cost);
+}
+
+void IssueVector(Core& core, const LocalAccess* accesses, size_t count, const VectorCost& cost) {
+    const Stamp stamp = core.Issue(Pipe::kVector, accesses, count);
     const double start = core.timeline.Enqueue(Pipe::kVector);
-    const double landed = start + cost.cycles + extraCycles;
+    const double landed = start + cost.cycles;
     const double hidden = std::min(core.settings.vector_overlap, 1.0) * cost.fixedCycles;
     core.Occupy(stamp, start, landed - hidden, landed, cost.conflictCycles);
 }

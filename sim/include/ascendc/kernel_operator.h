@@ -10,5 +10,6 @@
 #include "ascsim/reduce.h"
 #include "ascsim/sync.h"
 #include "ascsim/tensor.h"
+#include "ascsim/transpose.h"
 #include "ascsim/types.h"
 #include "ascsim/vector.h"

@@ -163,6 +163,18 @@ struct VectorCall {
     ReduceLayout layout = ReduceLayout::kValue;
 };
 
+struct TransposeCall {
+    static constexpr int kBlocks = 16;
+
+    LocalRef dst[kBlocks];
+    LocalRef src[kBlocks];
+    int64_t elementBytes;
+    int64_t repeats;
+    int64_t dstStride;
+    int64_t srcStride;
+};
+
+void Transpose(const TransposeCall& call, Site site);
 void Elementwise(const VectorCall& call, Site site);
 void Broadcast(const VectorCall& call, Site site);
 void Reduce(const VectorCall& call, Site site);
