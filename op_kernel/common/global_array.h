@@ -34,6 +34,7 @@ public:
     __aicore__ inline GlobalArray(GM_ADDR address, ElementType type) : address_(address), type_(type) {}
 
     __aicore__ inline bool Present() const { return type_ != ElementType::kAbsent; }
+    __aicore__ inline uint32_t ElementBytes() const { return type_ == ElementType::kFloat32 ? 4 : 2; }
 
     __aicore__ inline void CopyIn(const Bytes& dst, const Tile& tile) const {
         const Bursts bursts = BurstsFor(tile);
@@ -87,8 +88,6 @@ private:
         uint32_t globalGapBytes;
         uint32_t localGapBlocks;
     };
-
-    __aicore__ inline uint32_t ElementBytes() const { return type_ == ElementType::kFloat32 ? 4 : 2; }
 
     __aicore__ inline AscendC::GlobalTensor<uint8_t> At(const Tile& tile) const {
         AscendC::GlobalTensor<uint8_t> start;

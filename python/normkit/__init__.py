@@ -4,6 +4,7 @@ from normkit import nn
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
+from normkit.functional.softmax import log_softmax, softmax
 from normkit.simulation import simulate
 
 __version__ = "0.1.0"
@@ -11,7 +12,9 @@ __version__ = "0.1.0"
 __all__ = [
     "ada_layer_norm",
     "layer_norm",
+    "log_softmax",
     "nn",
     "simulate",
+    "softmax",
     "use_backend",
 ]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from normkit.cases import ada_layer_norm, layer_norm, sync_batch_norm
+from normkit.cases import ada_layer_norm, layer_norm, softmax, sync_batch_norm
 from normkit.cases.case import DTYPES, Case, unavoidable_bytes
 
 CASES: tuple[Case, ...] = (
     *ada_layer_norm.CASES,
     *layer_norm.CASES,
     *sync_batch_norm.CASES,
+    *softmax.CASES,
 )
 
 

@@ -5,6 +5,8 @@ from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD
 from normkit.ops.layer_norm import LAYER_NORM, LAYER_NORM_V3
 from normkit.ops.layer_norm_grad import LAYER_NORM_GRAD, LAYER_NORM_GRAD_V3
 from normkit.ops.operator import Operator
+from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
+from normkit.ops.softmax_grad import CONFUSION_SOFTMAX_GRAD, LOG_SOFTMAX_GRAD, SOFTMAX_GRAD
 from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS
 
 OPERATORS: tuple[Operator, ...] = (
@@ -17,6 +19,11 @@ OPERATORS: tuple[Operator, ...] = (
     GATHER_STATS,
     BACKWARD_REDUCE,
     BACKWARD_ELEMT,
+    SOFTMAX_V2,
+    SOFTMAX_GRAD,
+    LOG_SOFTMAX_V2,
+    LOG_SOFTMAX_GRAD,
+    CONFUSION_SOFTMAX_GRAD,
 )
 
 __all__ = ["OPERATORS", "Operator"]

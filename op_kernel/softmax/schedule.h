@@ -1,0 +1,148 @@
+// One core's share of a SoftmaxPartition, as a sequence of steps of one tile each.
+#ifndef NK_SOFTMAX_SCHEDULE_H
+#define NK_SOFTMAX_SCHEDULE_H
+
+#include "../common/global_array.h"
+#include "softmax_tiling.h"
+
+namespace nk {
+
+// [count][rows][pitch] in the Unified Buffer, reduced over its rows.
+struct Slabs {
+    uint32_t count;
+    uint32_t rows;
+    uint32_t pitch;
+};
+
+// Rows of 16 or 32 would leave most lanes idle. They are narrow: they go several to a repeat, and their
+// slab's results are repeated to fill one.
+__aicore__ inline uint32_t ResultPitch(const Slabs& slabs) {
+    return slabs.pitch <= kRepeatFloats / 2 ? kRepeatFloats : slabs.pitch;
+}
+
+struct Piece {
+    Tile tile;         // as it is copied
+    Slabs slabs;       // as it is worked on, in every layout but kRows
+    uint32_t lanes;    // of the work buffers
+    uint32_t results;  // lanes of each array of totals
+    int64_t run;
+    int64_t firstSlab;  // of the run
+    int64_t firstRow;   // of the axis
+};
+
+// A whole axis is measured and written in one step. A sliced one is read twice.
+struct Step {
+    int64_t share;
+    int64_t slice;
+    int64_t firstSlice;  // of the share
+    int64_t endSlice;
+    bool measures;
+    bool writes;
+};
+
+class SoftmaxSchedule {
+public:
+    __aicore__ inline explicit SoftmaxSchedule(const SoftmaxPartition& partition)
+        : partition_(partition),
+          firstShare_(partition.shares * AscendC::GetBlockIdx() / partition.cores),
+          endShare_(partition.shares * (AscendC::GetBlockIdx() + 1) / partition.cores) {}
+
+    __aicore__ inline Step First() const { return StartOf(firstShare_, true, partition_.axis.pieces == 1); }
+    __aicore__ inline bool IsDone(const Step& step) const { return step.share == endShare_; }
+    __aicore__ inline bool IsInFirstShare(const Step& step) const { return step.share == firstShare_; }
+
+    // A unit of one share is written straight after it is measured, while it is still in the L2 cache.
+    // Otherwise every share must be measured before any is written.
+    __aicore__ inline Step After(Step step) const {
+        if (++step.slice < step.endSlice) {
+            return step;
+        }
+        if (partition_.groups == 1) {
+            return step.writes ? StartOf(step.share + 1, true, step.measures)
+                               : StartOf(step.share, false, true);
+        }
+        if (step.measures && step.share + 1 == endShare_) {
+            return StartOf(firstShare_, false, true);
+        }
+        return StartOf(step.share + 1, step.measures, step.writes);
+    }
+
+    __aicore__ inline Piece PieceOf(const Step& step) const {
+        const int64_t unit = step.share / partition_.groups;
+        const int64_t slabPiece = unit / partition_.columns.pieces;
+        const int64_t run = slabPiece / partition_.slabs.pieces;
+        const Span columns = SpanAt(partition_.columns, unit - slabPiece * partition_.columns.pieces);
+        const Span slabs = SpanAt(partition_.slabs, slabPiece - run * partition_.slabs.pieces);
+        const Span rows = SpanAt(partition_.axis, step.slice);
+        Piece piece = Shaped(slabs, rows, columns.each);
+        const int64_t slab = run * partition_.slabs.length + slabs.first;
+        piece.tile.offset =
+            (slab * partition_.axis.length + rows.first) * partition_.columns.length + columns.first;
+        piece.run = run;
+        piece.firstSlab = slabs.first;
+        piece.firstRow = rows.first;
+        return piece;
+    }
+
+private:
+    struct Span {
+        int64_t first;
+        uint32_t lines;
+        uint32_t each;
+    };
+
+    __aicore__ static inline Span SpanAt(const Cut& cut, int64_t index) {
+        const int64_t body = cut.length / cut.lines * cut.lines;
+        const int64_t first = index * cut.step;
+        if (first >= body) {
+            return Span{body, static_cast<uint32_t>(cut.length - body), 1};
+        }
+        return Span{first, cut.lines,
+                    static_cast<uint32_t>(Smaller<int64_t>(cut.step, body - first)) / cut.lines};
+    }
+
+    __aicore__ inline Step StartOf(int64_t share, bool measures, bool writes) const {
+        const int64_t groups = partition_.groups;
+        const int64_t first = partition_.axis.pieces * (share % groups) / groups;
+        return Step{share,    first, first, partition_.axis.pieces * (share % groups + 1) / groups,
+                    measures, writes};
+    }
+
+    __aicore__ inline Piece Shaped(const Span& slabs, const Span& rows, uint32_t columns) const {
+        const int64_t axis = partition_.axis.length;
+        Piece piece{};
+        if (partition_.layout == AxisLayout::kRows) {
+            piece.tile = Tile{0, axis, slabs.each, rows.each, PitchFor(rows.each)};
+            piece.lanes = Lanes(piece.tile);
+            piece.results = slabs.each;
+            return piece;
+        }
+        if (partition_.layout == AxisLayout::kColumns) {
+            const uint32_t pitch =
+                RoundUp(columns, columns < kRepeatFloats ? kRepeatFloats : kShortPitchStep);
+            piece.tile = Tile{0, partition_.columns.length, slabs.each * rows.each, columns, pitch};
+            piece.slabs = Slabs{slabs.each, rows.each, pitch};
+        } else {
+            const uint32_t length = slabs.each * rows.each * columns;
+            const int64_t stride =
+                partition_.layout == AxisLayout::kSlabLines ? slabs.each * axis * columns : length;
+            // An odd multiple of 16 spreads the lines over the bank groups.
+            const uint32_t pitch = RoundUp(length, kShortPitchStep) | kShortPitchStep;
+            piece.tile = Tile{0, stride, slabs.lines * rows.lines, length, pitch};
+            piece.slabs = Slabs{slabs.each, rows.each, columns * partition_.lines};
+        }
+        piece.lanes = piece.slabs.count * piece.slabs.rows * piece.slabs.pitch;
+        piece.results = partition_.layout == AxisLayout::kAxisLines
+                            ? columns
+                            : piece.slabs.count * ResultPitch(piece.slabs);
+        return piece;
+    }
+
+    const SoftmaxPartition& partition_;
+    int64_t firstShare_;
+    int64_t endShare_;
+};
+
+}  // namespace nk
+
+#endif  // NK_SOFTMAX_SCHEDULE_H
