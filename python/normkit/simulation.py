@@ -75,6 +75,7 @@ class Launch:
     """The costliest first."""
     alarms: tuple[Alarm, ...] = field(repr=False)
     syncs: tuple[str, ...] = field(repr=False)
+    """Empty outside the mutation run."""
     events: tuple[Event, ...] = field(repr=False)
     """Empty without ``trace=True``."""
 

@@ -1,6 +1,7 @@
 // The values that vector instructions compute, on packed lanes, as imprecisely as the chip does.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "ascsim/engine.h"
@@ -18,12 +19,12 @@ struct PackedLanes {
 // As on the chip, a NaN on either side wins.
 template <typename T>
 T Larger(T a, T b) {
-    return a > b || a != a ? a : b;
+    return a > b || std::isnan(a) ? a : b;
 }
 
 template <typename T>
 T Smaller(T a, T b) {
-    return a < b || a != a ? a : b;
+    return a < b || std::isnan(a) ? a : b;
 }
 
 void Compute(const VectorCall& call, const PackedLanes& lanes, bool fuseMultiplyAdd);

@@ -24,7 +24,15 @@ KERNELS = Path(__file__).parents[2] / "op_kernel"
 SYNC = re.compile(r"\b(PipeBarrier|SetFlag|WaitFlag|SyncAll|CrossCore\w+Flag|Fence)(<.*>)?\(")
 
 # Beyond each case's own: many tiles a core, many batches a core, and rows wider than the Unified Buffer.
-SHAPES = ((1, 30000, 40), (200, 3, 200), (2, 600, 1500), (3, 100, 9000), (2, 50, 30000), (2, 2, 700000))
+SHAPES = (
+    (1, 30000, 40),
+    (52800, 2, 3),
+    (200, 3, 200),
+    (2, 600, 1500),
+    (3, 100, 9000),
+    (2, 50, 30000),
+    (2, 2, 700000),
+)
 
 
 class Workload(NamedTuple):
@@ -76,6 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
     names = parser.parse_args().cases
+    print("finding the syncs; the whole run takes a few minutes", file=sys.stderr)
     reached, partners = find_syncs(
         Workload(case, shape, dtype)
         for case in select_cases(names)
@@ -84,6 +93,7 @@ def main():
             *product(SHAPES, [torch.bfloat16]),
         ]
     )
+    print(f"dropping each of {len(reached)} syncs", file=sys.stderr)
     strict = {sync: catch(sync, workloads) for sync, workloads in sorted(reached.items())}
     missed = 0
     for sync, report in strict.items():
