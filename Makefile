@@ -41,7 +41,8 @@ installer:  ## the .run package for C and GE users; needs a CANN toolkit
 clean:
 	rm -rf build dist python/normkit/_native
 
-$(VENV)/.installed: requirements-dev.txt
+$(VENV)/.installed: requirements-dev.txt cmake/no_npu_autoload.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	cp cmake/no_npu_autoload.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt
 	touch $@

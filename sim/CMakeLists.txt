@@ -24,5 +24,24 @@ ascsim_library(ascsim ${host_sources})
 target_link_libraries(ascsim PRIVATE
     -Wl,--whole-archive ascsim_device -Wl,--no-whole-archive Threads::Threads ${CMAKE_DL_LIBS})
 
+# The same under CANN's names, for a process that has no CANN: torch_npu on the virtual NPU, or a C program.
+ascsim_library(ascendcl acl/devices.cpp acl/memory.cpp acl/streams.cpp acl/stubs.cpp)
+ascsim_library(nnopbase acl/nnopbase.cpp host/acl_meta.cpp)
+target_link_libraries(ascendcl PRIVATE ascsim)
+target_link_libraries(nnopbase PRIVATE ascsim)
+
+# torch_npu links these too, and looks up a few of libascendcl's functions through them.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+foreach(name acl_op_compiler acl_tdt_channel ge_runner graph hccl)
+    ascsim_library(${name} ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+    target_link_libraries(${name} PRIVATE -Wl,--no-as-needed ascendcl)
+endforeach()
+
+# torch_npu refuses a toolkit without these folders, and a wheel cannot hold an empty one.
+file(CONFIGURE OUTPUT README CONTENT "torch_npu expects this folder to exist.\n")
+foreach(folder compiler opp runtime)
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/README DESTINATION toolkit/${folder})
+endforeach()
+
 install(DIRECTORY include/ DESTINATION toolkit/include)
 install(DIRECTORY cmake/ DESTINATION toolkit/lib64/cmake PATTERN __pycache__ EXCLUDE)

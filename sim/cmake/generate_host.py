@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import hashlib
 import json
+import keyword
 import os
 import shlex
 import subprocess
@@ -57,6 +58,9 @@ def check(op: OpDef) -> None:
                 f"{first['name']} has {combinations} dtypes and {operand['name']} has {sorted(lengths)}"
             )
     for attr in op["attrs"]:
+        # CANN writes a Python function with the attributes as its parameters, and two more of its own.
+        if attr["name"] in ("impl_mode", "kernel_name") or keyword.iskeyword(attr["name"]):
+            sys.exit(f"{op['type']}: CANN cannot build an operator with an attribute named {attr['name']}")
         if attr["kind"] not in ATTR_KINDS or (attr["optional"] and attr["default"] is None):
             sys.exit(f"{op['type']}: the attribute {attr['name']} needs a type, and a default if optional")
 

@@ -1,9 +1,9 @@
 """An aclnn status and its text, as an exception."""
 
-KERNEL_NOT_FOUND = 561003
+TILING_REFUSED = 561002
 RUNTIME_ERROR = 361001
 # A null or invalid argument, and a refusal by inference or tiling.
-_BAD_INPUT = (161001, 161002, 561001, 561002)
+_BAD_INPUT = (161001, 161002, 561001, TILING_REFUSED)
 
 
 class AclnnError(RuntimeError):

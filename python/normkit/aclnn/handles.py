@@ -56,7 +56,7 @@ class Handles:
             c_uint64(tensor.dim()),
             dtype_code(tensor.dtype),
             _int64s(tensor.stride()),
-            c_int64(tensor.storage_offset()),
+            c_int64(int(tensor.storage_offset())),
             _FORMAT_ND,
             _int64s([storage.nbytes() // tensor.element_size()]),
             c_uint64(1),

@@ -1,19 +1,141 @@
-"""Operators on NPU tensors, through torch_npu."""
+"""Operators on NPU tensors, through torch_npu: on the tensors' device and its current stream."""
 
+import ctypes
+import os
+import warnings
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from normkit.aclnn.errors import AclnnError
-from normkit.aclnn.package import Attr
+from normkit import _startup
+from normkit.aclnn.ctypes_launcher import CtypesLauncher
+from normkit.aclnn.errors import TILING_REFUSED, AclnnError, error_for
+from normkit.aclnn.native_launcher import PRIVATE_FORMAT, CompileFailed, NativeLauncher, find_compiler
+from normkit.aclnn.package import Attr, Package
+
+_FORMAT_ND = 2
+# NCHW, NHWC, ND, NDHWC, NCDHW and NCL: those whose memory is just what the strides say.
+PLAIN_FORMATS = (0, 1, 2, 27, 30, 47)
 
 
+def _torch_npu() -> Any:
+    return import_module("torch_npu")
+
+
+@cache
+def _acl() -> ctypes.CDLL:
+    library = ctypes.CDLL("libascendcl.so")
+    library.aclGetRecentErrMsg.restype = library.aclrtGetSocName.restype = ctypes.c_char_p
+    return library
+
+
+@cache
+def npu_package() -> Package:
+    if _startup.NPU_VENDOR is None:
+        raise AclnnError(
+            "normkit was installed without its NPU kernels. Source the CANN toolkit's set_env.sh, which sets "
+            "ASCEND_HOME_PATH, and install normkit again from its sources"
+        )
+    return Package(_startup.NPU_VENDOR)
+
+
+def _compute_unit(soc: str) -> str | None:
+    """The package folder for a chip that normkit is written for."""
+    if soc.startswith("Ascend910_93"):
+        return "ascend910_93"
+    return "ascend910b" if soc.startswith("Ascend910B") and soc[10:11].isdigit() else None
+
+
+@cache
 def npu_status() -> str | None:
     """None if normkit's operators can run on an NPU, else the reason."""
-    return "this build has no torch_npu launcher"
+    if find_spec("torch_npu") is None:
+        return "torch_npu is not installed"
+    try:
+        if not hasattr(torch, "npu") and not _startup.cann_in_environment():
+            return (
+                "torch_npu is installed but CANN is not set up: source its set_env.sh, or use `normkit run`"
+            )
+        if not _torch_npu().npu.is_available():
+            return "torch_npu finds no NPU"
+        package = npu_package()
+        soc = (_acl().aclrtGetSocName() or b"an unknown chip").decode()
+        if _compute_unit(soc) not in package.compute_units:
+            return f"this NPU is {soc}, and the kernels are built only for {', '.join(package.compute_units)}"
+        _ = package.library
+    except AclnnError as error:
+        return str(error)
+    except Exception as error:  # torch_npu raises a bare Exception when CANN is set up in part.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _fail(status: int, what: str) -> Exception:
+    text = (_acl().aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
+    if _startup.SHOWN_LATE and status != TILING_REFUSED:
+        text += (
+            "\nCANN had started before normkit was imported, so it may not see normkit's kernels. "
+            "Import normkit before the first NPU operator runs, or set "
+            f"{_startup.PACKAGE_PATH}={_startup.NPU_VENDOR}"
+        )
+    return error_for(status, what, text)
+
+
+@cache
+def npu_launcher() -> NativeLauncher | CtypesLauncher:
+    """The compiled launcher if this host can build it, unless NORMKIT_LAUNCHER asks for one by name."""
+    wanted = os.environ.get("NORMKIT_LAUNCHER") or None
+    if wanted not in (None, "native", "ctypes"):
+        raise ValueError(f"NORMKIT_LAUNCHER must be 'native' or 'ctypes', got {wanted!r}")
+    runtime = ctypes.CDLL("libnnopbase.so")
+    if wanted != "ctypes":
+        try:
+            return NativeLauncher(runtime, _fail)
+        except CompileFailed as error:
+            if wanted == "native":
+                raise
+            if find_compiler() is not None:
+                warnings.warn(f"{error}\nUsing the slower ctypes launcher.", RuntimeWarning, stacklevel=2)
+    # Reading npu_stream waits until torch_npu's task queue is empty, which keeps our launch in order.
+    return CtypesLauncher(runtime, lambda: int(_torch_npu().npu.current_stream().npu_stream), _fail)
+
+
+def _in_plain_format(tensor: Tensor | None) -> Tensor | None:
+    torch_npu = _torch_npu()
+    if tensor is None or int(torch_npu.get_npu_format(tensor)) in PLAIN_FORMATS:
+        return tensor
+    converted: Tensor = torch_npu.npu_format_cast(tensor, _FORMAT_ND)
+    return converted
 
 
 def run_on_npu(
     op_type: str, inputs: Sequence[Tensor | None], attrs: Sequence[Attr], outputs: Sequence[Tensor | None]
 ) -> None:
-    raise AclnnError(npu_status())
+    """Queue the operator, to fill `outputs`. All three lists are in OpDef order.
+
+    Raises ValueError at once if the runtime or tiling refuses the arguments.
+    """
+    if reason := npu_status():
+        raise AclnnError(f"normkit's NPU kernels cannot run: {reason}")
+    package, launcher = npu_package(), npu_launcher()
+    if op_type not in package.signatures:
+        raise AclnnError(f"the op package at {package.vendor} has no operator {op_type}")
+    devices = {tensor.device for tensor in (*inputs, *outputs) if tensor is not None}
+    device = devices.pop()
+    if devices or device.type != "npu":
+        raise ValueError(
+            f"{op_type} needs its tensors on one NPU, got {', '.join(map(str, (device, *devices)))}"
+        )
+    if isinstance(launcher, CtypesLauncher):
+        with _torch_npu().npu.device(device):
+            launcher(package, op_type, list(map(_in_plain_format, inputs)), attrs, outputs, device)
+    # The compiled launcher looks at the formats itself, which costs far less than asking from here.
+    elif launcher(package, op_type, inputs, attrs, outputs) == PRIVATE_FORMAT:
+        converted = list(map(_in_plain_format, inputs))
+        if launcher(package, op_type, converted, attrs, outputs) == PRIVATE_FORMAT:
+            raise ValueError(f"{op_type} cannot write an output that has a private format")

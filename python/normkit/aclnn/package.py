@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NATIVE = Path(__file__).resolve().parents[1] / "_native"
-
 Attr = float | int | bool | str | Sequence[int] | Sequence[float] | torch.dtype | None
 
 # aclDataType and ge::DataType agree on these.

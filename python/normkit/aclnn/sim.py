@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from normkit._startup import NATIVE, SIM_VENDOR
 from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import RUNTIME_ERROR, AclnnError, KernelFault, error_for
-from normkit.aclnn.package import NATIVE, Attr, Package
+from normkit.aclnn.package import Attr, Package
 
 TOOLKIT = NATIVE / "toolkit"
 """The stand-in toolkit: the ASCEND_HOME_PATH with which any op project builds for the simulator."""
-SIM_VENDOR = NATIVE / "sim/vendors/normkit"
 
 _packages: dict[str, Package] = {}
 

@@ -15,6 +15,7 @@ COMMANDS = (
     "info",
     "verify",
     "bench",
+    "run",
     "profile",
 )
 

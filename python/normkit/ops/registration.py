@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from normkit.aclnn.converters import attach_converter
 from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
 
 _LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyped-call]
@@ -40,6 +41,7 @@ def register(operator: Operator) -> Operator:
     _LIBRARY.impl(operator.name, as_kernel(_with_autograd(operator)), "Autograd")
     _LIBRARY.impl(operator.name, as_kernel(operator.run_reference), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(operator.overload, as_kernel(operator.allocate), lib=_LIBRARY)
+    attach_converter(operator.overload, operator.op_type)
     return operator
 
 

@@ -1,0 +1,50 @@
+"""Graph mode: how torchair turns each torch op into the GE node of the same operator."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from normkit.aclnn.npu import npu_package
+from normkit.aclnn.package import plain_attr
+
+# Attribute kind: its builder in torchair.ge.attr.
+_BUILDERS = {
+    "bool": "Bool",
+    "int": "Int",
+    "float": "Float",
+    "str": "Str",
+    "listBool": "ListBool",
+    "listInt": "ListInt",
+    "listFloat": "ListFloat",
+}
+
+
+def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
+    ge = import_module("torchair").ge
+    signature = npu_package().signatures[op_type]
+    # The FX graph leaves out arguments that equal their defaults, and may name the others.
+    rest = overload._schema.arguments[len(args) :]
+    values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+    inputs = dict(zip(signature.inputs, values, strict=False))
+    for index in signature.in_place.values():
+        # The node overwrites this input, and the torch op must not.
+        inputs[signature.inputs[index]] = ge.Clone(values[index])
+    attrs = {}
+    for name, kind, value in zip(signature.attrs, signature.attr_kinds, values[len(inputs) :], strict=True):
+        if any(
+            isinstance(item, ge.Tensor) for item in (value if isinstance(value, list | tuple) else [value])
+        ):
+            raise TypeError(f"{op_type}'s attribute {name} must be a constant in a GE graph, not a symbol")
+        attrs[name] = getattr(ge.attr, _BUILDERS[kind])(plain_attr(kind, value))
+    return ge.custom_op(op_type, inputs=inputs, outputs=list(signature.outputs), attrs=attrs)
+
+
+def attach_converter(overload: Any, op_type: str) -> None:
+    """Do what torchair.register_fx_node_ge_converter does, without importing torchair.
+
+    That import takes seconds and loads GE, and a user may do it before or after importing normkit, or never.
+    """
+    converter: Any = partial(_convert, overload, op_type)
+    converter.require_meta = False
+    overload._ge_converter = converter

@@ -1,0 +1,74 @@
+"""Graph mode under the real torchair. Nothing here registers a converter."""
+
+import dit
+import pytest
+import torch
+from ge_replay import run_compiled, torchair
+
+import normkit
+from normkit.cases import CASES
+
+
+def loss_and_gradients(model, block, device, tokens):
+    x, condition, target = dit.make_batch(0, device, tokens)
+    loss = (model(x.requires_grad_(), condition) - target).square().mean()
+    return loss, torch.autograd.grad(loss, [x, *block.parameters()])
+
+
+def compile_block(dynamic, token_counts):
+    block, on_cpu = dit.make_block("npu"), dit.make_block("cpu")
+
+    def use(compiled):
+        for tokens in token_counts:
+            expected = loss_and_gradients(on_cpu, on_cpu, "cpu", tokens)
+            torch.testing.assert_close(
+                loss_and_gradients(compiled, block, "npu", tokens), expected, check_device=False
+            )
+
+    runs = run_compiled(block, use, dynamic)
+    forward_and_backward = [["NkAdaLayerNorm"] * 2, ["NkAdaLayerNormGrad"] * 2]
+    assert [[node.type for node in run.nodes] for run in runs] == forward_and_backward * len(token_counts)
+    assert len({run.graph.name for run in runs}) == 2
+    assert [run.replay() for run in runs] == [dynamic] * len(runs)
+
+
+def check_a_block_compiles_with_static_shapes():
+    compile_block(False, [6])
+
+
+def check_a_block_compiles_once_for_dynamic_shapes():
+    compile_block(True, [6, 11])
+
+
+def check_every_operator_becomes_its_own_node():
+    shapes = [min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()) for case in CASES]
+    arguments = [
+        case.arguments(shape, torch.bfloat16, "npu") for case, shape in zip(CASES, shapes, strict=True)
+    ]
+    overloads = [case.operator.overload for case in CASES]
+
+    def call_all(arguments):
+        return [overload(*args) for overload, args in zip(overloads, arguments, strict=True)]
+
+    (run,) = run_compiled(call_all, lambda compiled: compiled(arguments), dynamic=False)
+    assert [node.type for node in run.nodes] == [case.operator.op_type for case in CASES]
+    run.replay()
+
+
+def check_arguments_may_be_named_or_left_out():
+    def function(x, scale, weight):
+        return torch.ops.normkit.ada_layer_norm(x, scale, weight=weight, norm="rms", out_dtype=torch.float16)
+
+    arguments = [torch.randn(shape, device="npu") for shape in ((2, 3, 8), (2, 8), (8,))]
+    (run,) = run_compiled(function, lambda compiled: compiled(*arguments), dynamic=False)
+    (node,) = run.nodes
+    assert [bool(edge) for edge in node.input] == [True, True, False, True, False]
+    assert (node.attr["norm"].s, node.attr["out_dtype"].i, node.attr["scale_offset"].f) == (b"rms", 1, 1.0)
+    run.replay()
+
+
+def check_running_a_graph_in_ge_is_refused():
+    torch._dynamo.reset()
+    compiled = torch.compile(normkit.ada_layer_norm, backend=torchair.get_npu_backend())
+    with pytest.raises(Exception, match="virtual NPU has no GE"):
+        compiled(torch.ones(1, 2, 8, device="npu"), torch.ones(1, 8, device="npu"))

@@ -1,0 +1,82 @@
+"""Runs code on the virtual NPU. That takes a process of its own, and some five seconds to start one."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import traceback
+from functools import cached_property
+from pathlib import Path
+
+from normkit import virtual
+
+TESTS = Path(__file__).resolve().parent
+RESULTS = "scenario results: "
+
+
+def virtual_environment(soc=None, devices=None, **variables):
+    environment = virtual.environment(soc, devices)
+    environment["PYTHONPATH"] = ":".join(filter(None, [str(TESTS), environment.get("PYTHONPATH")]))
+    # Compiled once for all the tests, and never into the user's cache.
+    environment["NORMKIT_CACHE_DIR"] = str(TESTS.parent / "build/launcher")
+    return {**environment, "NORMKIT_STRICT": "1", **variables}
+
+
+def run_on_virtual_npu(*command, **settings):
+    """`normkit run <command>`, which must succeed. Returns what it printed.
+
+    `settings` are soc, devices and environment variables. Falling back to the reference is an error.
+    """
+    result = subprocess.run(
+        [sys.executable, "-m", "normkit.virtual", *map(str, command)],
+        env=virtual_environment(**settings),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result.stdout
+
+
+class Scenarios:
+    """The `check_*` functions of one file, run in order in one process when the first result is asked for.
+
+    EAGER = Scenarios(Path(__file__).parent / "scenarios/eager.py", TASK_QUEUE_ENABLE="0")
+
+    @pytest.mark.parametrize("name", EAGER.names)
+    def test_eager(name):
+        EAGER.check(name)
+    """
+
+    def __init__(self, path, only=None, **settings):
+        self.names = only or re.findall(r"^def check_(\w+)", path.read_text(), re.MULTILINE)
+        self._command = (__file__, path, *self.names)
+        self._settings = settings
+
+    @cached_property
+    def _failures(self):
+        try:
+            output = run_on_virtual_npu(*self._command, **self._settings)
+        except AssertionError as crash:
+            return dict.fromkeys(self.names, str(crash))
+        return json.loads(output.rpartition(RESULTS)[2].splitlines()[0])
+
+    def check(self, name):
+        assert self._failures[name] is None, self._failures[name]
+
+
+def _run_scenarios(path, *names):
+    sys.path.insert(0, str(Path(path).parent))
+    functions = runpy.run_path(path)
+    failures = dict.fromkeys(names)
+    for name in names:
+        try:
+            functions["check_" + name]()
+        except BaseException:  # pytest.raises fails with one that is not an Exception.
+            failures[name] = traceback.format_exc()
+    print(RESULTS + json.dumps(failures))
+
+
+if __name__ == "__main__":
+    _run_scenarios(*sys.argv[1:])
