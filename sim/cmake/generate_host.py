@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,24 +46,25 @@ def compile_op_defs(sources: list[Path], compiler: list[str], toolkit: Path, fol
     return list(json.loads(describe()))
 
 
-def check(op: OpDef) -> None:
+def faults(op: OpDef) -> Iterator[str]:
+    """What would stop CANN's build."""
     if not op["compute_units"] or not op["outputs"]:
-        sys.exit(f"{op['type']} needs an output and a call of AICore().AddConfig()")
-    first = operands(op)[0]
-    combinations = len(first["dtypes"])
+        yield "it needs an output and a call of AICore().AddConfig()"
     for operand in operands(op):
+        first = operands(op)[0]
         lengths = {len(operand["dtypes"]), *filter(None, operand["format_counts"])}
-        if lengths != {combinations} or combinations == 0:
-            sys.exit(
-                f"{op['type']}: dtype and format lists pair by position, so they must have one length; "
-                f"{first['name']} has {combinations} dtypes and {operand['name']} has {sorted(lengths)}"
+        if lengths != {len(first["dtypes"])} or not operand["dtypes"]:
+            yield (
+                "dtype and format lists pair by position, so they must have one length; "
+                f"{first['name']} has {len(first['dtypes'])} dtypes "
+                f"and {operand['name']} has {sorted(lengths)}"
             )
     for attr in op["attrs"]:
         # CANN writes a Python function with the attributes as its parameters, and two more of its own.
         if attr["name"] in ("impl_mode", "kernel_name") or keyword.iskeyword(attr["name"]):
-            sys.exit(f"{op['type']}: CANN cannot build an operator with an attribute named {attr['name']}")
+            yield f"CANN cannot build an operator with an attribute named {attr['name']}"
         if attr["kind"] not in ATTR_KINDS or (attr["optional"] and attr["default"] is None):
-            sys.exit(f"{op['type']}: the attribute {attr['name']} needs a type, and a default if optional")
+            yield f"the attribute {attr['name']} needs a type, and a default if it is optional"
 
 
 def aclnn_files(op: OpDef) -> dict[str, str]:
@@ -150,9 +152,10 @@ def main() -> None:
     ops = compile_op_defs(args.source, args.compiler, args.toolkit, args.out / "op_defs")
     if not ops:
         sys.exit("no source of npu_op_code_gen has an OP_ADD")
+    if found := [f"{op['type']}: {fault}" for op in ops for fault in faults(op)]:
+        sys.exit("\n".join(found))
     files = {"op_proto.cc": '#include "op_proto.h"\n'}
     for op in ops:
-        check(op)
         op["compute_units"] = [unit for unit in op["compute_units"] if unit in args.units]
         files |= aclnn_files(op)
     prototypes = "\n".join(map(prototype, ops))

@@ -4,7 +4,7 @@ This layer knows no operator by name. An op package's own op info tells it each 
 """
 
 from normkit.aclnn.errors import AclnnError, KernelFault
-from normkit.aclnn.npu import npu_status, run_on_npu
+from normkit.aclnn.npu import npu_name, npu_status, run_on_npu
 from normkit.aclnn.sim import (
     TOOLKIT,
     load_sim_package,
@@ -19,6 +19,7 @@ __all__ = [
     "AclnnError",
     "KernelFault",
     "load_sim_package",
+    "npu_name",
     "npu_status",
     "run_on_npu",
     "run_on_sim",

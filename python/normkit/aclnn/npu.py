@@ -75,6 +75,12 @@ def npu_status() -> str | None:
     return None
 
 
+def npu_name() -> str:
+    """The chip, for reports. It says so if the chip is the simulator, whose times are not an NPU's."""
+    soc = (_acl().aclrtGetSocName() or b"an unknown chip").decode()
+    return f"a virtual {soc}" if _startup.on_virtual_npu() else soc
+
+
 def _fail(status: int, what: str) -> Exception:
     text = (_acl().aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
     if _startup.SHOWN_LATE and status != TILING_REFUSED:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import normkit
+from normkit.aclnn import npu_name
 from normkit.backend import BACKENDS, backend_status, current_backend
 from normkit.cli import UsageError
 from normkit.cli.common import add_json_option, print_json
@@ -30,7 +31,7 @@ def describe_machine() -> dict[str, Any]:
         "torch": torch.__version__,
         "torch_npu": _installed_version("torch-npu"),
         "cann_home": os.environ.get("ASCEND_HOME_PATH"),
-        "npu": None if backend_status("npu") else torch.get_device_module("npu").get_device_name(),
+        "npu": None if backend_status("npu") else npu_name(),
         "cpu": _processor_name(),
         "threads": torch.get_num_threads(),
         "instruction_set": library.instruction_set() if has_kernels else None,

@@ -101,3 +101,9 @@ def check_verify_takes_the_npu_unasked():
     assert report["passed"]
     assert not report["skipped"]
     assert "npu" in {result["backend"] for result in report["results"]}
+
+
+def check_bench_takes_the_npu_unasked_and_says_that_it_is_virtual():
+    report = command_line("bench", "ada_layer_norm", "--shape=2,5,48", "--dtype=bf16", "--rounds=1")
+    assert "a virtual Ascend910B3" in report
+    assert "vs eager" in report
