@@ -1,6 +1,6 @@
 """Fused normalisation operators for Ascend NPUs, used from PyTorch."""
 
-from normkit import _startup, nn  # noqa: F401 (_startup comes first, before anything imports torch)
+from normkit import _startup, nn, sharding  # noqa: F401 (_startup comes first, before anything imports torch)
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
@@ -14,6 +14,7 @@ __all__ = [
     "layer_norm",
     "log_softmax",
     "nn",
+    "sharding",
     "simulate",
     "softmax",
     "use_backend",

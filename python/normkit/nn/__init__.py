@@ -2,8 +2,10 @@
 
 from normkit.nn.ada_layer_norm import AdaLayerNorm
 from normkit.nn.layer_norm import LayerNorm
+from normkit.nn.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "AdaLayerNorm",
     "LayerNorm",
+    "SyncBatchNorm",
 ]

@@ -1,0 +1,37 @@
+"""Sharding rules: pure functions from how tensors are split over a device mesh to how they must be.
+
+DTensor uses these rules with no call from the user.
+"""
+
+from normkit.sharding import autoload
+from normkit.sharding.rules import (
+    REPLICATED,
+    Sharding,
+    TensorSpec,
+    ada_layer_norm,
+    ada_layer_norm_grad,
+    ada_layer_norm_reverse,
+    layer_norm,
+    layer_norm_grad,
+    layer_norm_reverse,
+    softmax,
+    softmax_grad,
+    softmax_reverse,
+)
+
+__all__ = [
+    "REPLICATED",
+    "Sharding",
+    "TensorSpec",
+    "ada_layer_norm",
+    "ada_layer_norm_grad",
+    "ada_layer_norm_reverse",
+    "layer_norm",
+    "layer_norm_grad",
+    "layer_norm_reverse",
+    "softmax",
+    "softmax_grad",
+    "softmax_reverse",
+]
+
+autoload.register_with_dtensor()
