@@ -106,7 +106,7 @@ class _Splits:
                     self._dims[axis] = dim
 
     def place(self, *operands: _Operand, summed: bool = False) -> tuple[TensorSpec | None, ...]:
-        """A ``summed`` operand is a sum over the axes of x that it lacks, so partial where those are split."""
+        """A ``summed`` operand sums over the axes of x that it lacks: partial where those are split."""
         specs: list[TensorSpec | None] = []
         for spec, ties in operands:
             if spec is None:
