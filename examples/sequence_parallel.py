@@ -3,8 +3,6 @@
 torchrun --nproc-per-node 2 examples/sequence_parallel.py
 """
 
-import importlib.util
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,14 +11,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import normkit
 
 
-def choose_device() -> str:
-    if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
-        return "npu"
-    return "cpu"
-
-
 def main() -> None:
-    device = choose_device()
+    # Importing torch loads torch_npu, where that is installed.
+    device = "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
     dist.init_process_group("hccl" if device == "npu" else "gloo")
     mesh = init_device_mesh(device, (dist.get_world_size(),))
 

@@ -183,6 +183,7 @@ def test_importing_normkit_leaves_dtensor_for_later():
 import sys, torch, normkit
 print("torch.distributed.tensor" in sys.modules)
 from torch.distributed.tensor import DTensor
-print(torch.ops.normkit.ada_layer_norm.default in DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs)
+strategies = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
+print(torch.ops.normkit.ada_layer_norm.default in strategies)
 """
     assert run_python(code).split() == ["False", "True"]

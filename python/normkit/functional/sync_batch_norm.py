@@ -39,7 +39,8 @@ def _measure_rank(x: Tensor) -> Tensor:
         raise ValueError(f"input may have at most 2^31 - 1 values a channel on one rank, got {count}")
     if count == 0:
         return x.new_zeros(3 * channels + 2, dtype=dtype)
-    pivot = x[(0, slice(None), *[0] * (x.dim() - 2))].to(dtype)
+    first_sample: tuple[Any, ...] = (0, slice(None), *[0] * (x.dim() - 2))
+    pivot = x[first_sample].to(dtype)
     variance, offset = torch.var_mean(x - over_channels(pivot, x), _sample_axes(x), correction=0)
     digits = (pivot.new_full((1,), digit) for digit in (count // _COUNT_BASE, count % _COUNT_BASE))
     return torch.cat([pivot, offset, variance, *digits])
