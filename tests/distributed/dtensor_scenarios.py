@@ -24,7 +24,8 @@ R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 @cache
 def mesh():
     """A line of two ranks, or a square of four."""
-    return init_device_mesh("cpu", (2,) * (dist.get_world_size() // 2))
+    names = ("outer", "inner")[: dist.get_world_size() // 2]
+    return init_device_mesh("cpu", (2,) * len(names), mesh_dim_names=names)
 
 
 def split(tensor, placements=None):
