@@ -87,8 +87,8 @@ private:
         Compute<Op::kMul>(work_, mean, mean, tile.pitch);
         Update<Op::kSub>(variance, work_, tile.pitch);
         // Rounding can leave the difference below zero. A NaN stays one.
-        AscendC::Maxs(variance, variance, 0.0F, static_cast<int32_t>(tile.pitch));
-        AscendC::PipeBarrier<PIPE_V>();
+        Fill(constant_, 0.0F, tile.pitch);
+        Update<Op::kMax>(variance, constant_, tile.pitch);
     }
 
     // No sample says nothing of the mean, and one says nothing of the variance.

@@ -22,9 +22,9 @@ STEPS = 4
 
 
 class Block(nn.Module):
-    def __init__(self, norm=normkit.ada_layer_norm, softmax=None):
+    def __init__(self, norm=normkit.ada_layer_norm, softmax=normkit.softmax):
         super().__init__()
-        self.norm, self.softmax = norm, softmax or normkit.softmax
+        self.norm, self.softmax = norm, softmax
         self.modulation = nn.Linear(WIDTH, 4 * WIDTH)
         self.gamma = nn.Parameter(randn(WIDTH, mean=1.0, std=0.1))
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
@@ -44,7 +44,8 @@ def blocks_and_data():
     """normkit's block, the same in plain PyTorch, and x, the condition and the target."""
     ours, plain = Block(), Block(ada_formula, torch.softmax)
     plain.load_state_dict(ours.state_dict())
-    return ours, plain, (randn(BATCH, TOKENS, WIDTH), randn(BATCH, WIDTH), randn(BATCH, TOKENS, WIDTH))
+    x, condition = randn(BATCH, TOKENS, WIDTH), randn(BATCH, WIDTH)
+    return ours, plain, (x, condition, x + condition[:, None])
 
 
 def train(parameters, forward, x, condition, target):
@@ -75,11 +76,18 @@ def averaged(losses):
     return losses / dist.get_world_size()
 
 
+def assert_same_gradients(ours, plain):
+    for name, parameter in ours.named_parameters():
+        gradient = parameter.grad.full_tensor() if isinstance(parameter, DTensor) else parameter.grad
+        torch.testing.assert_close(gradient, plain.get_parameter(name).grad, rtol=1e-4, atol=1e-6)
+
+
 @SCENARIOS.add(ranks=[2])
 def block_under_ddp():
     ours, plain, data = blocks_and_data()
     model = nn.parallel.DistributedDataParallel(ours)
     assert_trains_like(averaged(train(model.parameters(), model, *my_batch(data))), plain, data)
+    assert_same_gradients(ours, plain)
 
 
 def in_bf16_shards(block):
@@ -108,6 +116,7 @@ def block_with_a_split_sequence(compiled):
     forward = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
     losses = train(ours.parameters(), forward, *map(split, data, (tokens, samples, tokens)))
     assert_trains_like(losses, plain, data)
+    assert_same_gradients(ours, plain)
 
 
 @SCENARIOS.add(ranks=[4], backends=["cpu"])
@@ -122,7 +131,8 @@ def rms_norm_under_hsdp_and_inductor():
 
     x, dy = torch.tensor([[1.0, 2, 3, 4]]), torch.ones(1, 4)
     module = Norm()
-    module.compile(fullgraph=True)
+    # Probing the CPU for vector instructions would take each rank many seconds.
+    module.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})
     out = fully_shard(module, mesh=mesh())(x, torch.zeros(4))
     out.backward(dy)
     torch.testing.assert_close(out, F.rms_norm(x, (4,), eps=1e-6))
