@@ -5,17 +5,21 @@ from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
 from normkit.functional.softmax import log_softmax, softmax
+from normkit.patching import compile_backend, patch, unpatch
 from normkit.simulation import simulate
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ada_layer_norm",
+    "compile_backend",
     "layer_norm",
     "log_softmax",
     "nn",
+    "patch",
     "sharding",
     "simulate",
     "softmax",
+    "unpatch",
     "use_backend",
 ]

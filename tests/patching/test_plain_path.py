@@ -1,0 +1,239 @@
+"""Whatever is done with a patched norm, the results and the gradients are those of the stock model."""
+
+import warnings
+
+import pytest
+import torch
+from comparison import assert_same_in_float32, step
+from tiny_models import FAMILIES, predict
+from torch.utils.checkpoint import checkpoint
+
+import normkit
+
+QWEN, FLUX = FAMILIES["qwen"], FAMILIES["flux"]
+
+
+def qwen_modulating_with(modulate):
+    """Qwen-Image hands its norms' outputs to a helper method, which stands in here for changed code."""
+
+    def helper(x, parameters, index=None):
+        shift, scale, gate = parameters.unsqueeze(1).chunk(3, dim=-1)
+        return modulate(x, 1 + scale, shift), gate
+
+    model = QWEN.model()
+    model.transformer_blocks[0]._modulate = helper
+    return model
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * grad
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.mul_(2)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def changed_through_a_slice(x, scale, shift):
+    early, rest = x * scale, x[:, 1:]
+    with torch.no_grad():
+        x[:, :2].data.mul_(2)
+    return (early + shift).detach() + torch.cat([x[:, :1], rest * scale + shift], 1)
+
+
+def with_a_gradient_hook(x, scale, shift):
+    x.register_hook(lambda grad: 3 * grad)
+    return x * scale + shift
+
+
+def partly_without_grad(x, scale, shift):
+    with torch.no_grad():
+        constant = x * scale + shift
+    return constant + x
+
+
+def under_another_autocast(x, scale, shift):
+    with torch.autocast("cpu", torch.bfloat16):
+        return torch.sin(x) * scale + shift
+
+
+UNEXPECTED_USES = {
+    "no modulation": lambda x, scale, shift: x.sin() + shift,
+    "no shift": lambda x, scale, shift: (x * scale).sin(),
+    "numbers": lambda x, scale, shift: (2 * x) * scale + 1,
+    "two scales": lambda x, scale, shift: x * scale * scale + shift,
+    "squared": lambda x, scale, shift: x * x + shift,
+    "sum of two products": lambda x, scale, shift: x * scale + x * shift,
+    "alpha": lambda x, scale, shift: torch.add(x * scale, shift, alpha=3),
+    "a scale for each row": lambda x, scale, shift: x * scale[..., :1] + shift,
+    "a scale that widens x": lambda x, scale, shift: (x * scale.unsqueeze(1) + shift).sum(0),
+    "per-token scale without a batch": lambda x, scale, shift: x * scale[0].expand(x.shape[1:]) + shift,
+    "float64 scale": lambda x, scale, shift: (x * scale.double() + shift).float(),
+    "columns": lambda x, scale, shift: (x[:, :, :16] * scale[..., :16] + shift[..., :16]).repeat(1, 1, 2),
+    "in a list": lambda x, scale, shift: torch.stack([x, x * scale]).sum(0),
+    "by keyword": lambda x, scale, shift: torch.mul(scale, other=x) + shift,
+    "in place": lambda x, scale, shift: x.add_(shift) * scale + shift,
+    "in place, as an operand": lambda x, scale, shift: torch.zeros(x.shape).add_(x * scale),
+    "in place, through a slice": changed_through_a_slice,
+    "gradient hook": with_a_gradient_hook,
+    "no_grad": partly_without_grad,
+    "autocast": under_another_autocast,
+    "autograd.Function": lambda x, scale, shift: Square.apply(x) * scale + shift,
+    "autograd.Function of a product": lambda x, scale, shift: Square.apply(x * scale) + shift,
+    "autograd.Function of a slice": lambda x, scale, shift: Square.apply(x[:, :]) + shift,
+    "scale made from x": lambda x, scale, shift: Square.apply(x * (x * scale + shift).mean(1, keepdim=True)),
+    "reentrant checkpoint": lambda x, scale, shift: checkpoint(torch.addcmul, shift, x, scale, use_reentrant=True),
+    "checkpoint": lambda x, scale, shift: checkpoint(torch.addcmul, shift, x, scale, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("use", UNEXPECTED_USES)
+def test_an_unexpected_use_warns_and_takes_the_plain_path(use):
+    model = qwen_modulating_with(UNEXPECTED_USES[use])
+    stock = step(model, QWEN.inputs())
+    normkit.patch(model, strict=True)
+    with pytest.warns(RuntimeWarning, match=r"left QwenImageTransformerBlock\.\w+ unfused"):
+        assert_same_in_float32(step(model, QWEN.inputs()), stock)
+    model.enable_gradient_checkpointing()
+    with pytest.warns(RuntimeWarning, match="unfused"):
+        assert_same_in_float32(step(model, QWEN.inputs()), stock)
+
+
+@pytest.mark.parametrize(
+    "modulate",
+    [
+        lambda x, scale, shift: shift + scale * x,
+        lambda x, scale, shift: torch.add(torch.mul(x, scale), shift),
+        lambda x, scale, shift: x * scale[0, 0] + shift[:1],
+        lambda x, scale, shift: x * scale.to(x.device, x.dtype).view(x.size(0), 1, x.shape[-1]) + shift,
+    ],
+)
+def test_other_spellings_are_fused(modulate, fused_calls):
+    model = qwen_modulating_with(modulate)
+    stock = step(model, QWEN.inputs())
+    normkit.patch(model)
+    assert_same_in_float32(step(model, QWEN.inputs()), stock)
+    assert len(fused_calls) == QWEN.modulations
+
+
+def scale_changed_too_early(x, scale, shift):
+    product = x * scale
+    scale.add_(1)
+    return product + shift
+
+
+@pytest.mark.filterwarnings("ignore:normkit left")
+@pytest.mark.parametrize(
+    ("modulate", "message"),
+    [
+        (scale_changed_too_early, "scale of QwenImageTransformerBlock.img_norm1 was changed in place"),
+        (lambda x, scale, shift: DoubleInPlace.apply(x) * scale + shift, "would lose its gradient"),
+    ],
+)
+def test_what_cannot_be_made_good_is_an_error(modulate, message):
+    model = qwen_modulating_with(modulate)
+    normkit.patch(model)
+    with pytest.raises(RuntimeError, match=message):
+        predict(model, QWEN.inputs())
+
+
+def test_a_norm_called_by_anyone_else_returns_an_ordinary_tensor():
+    block, x = FLUX.model().transformer_blocks[0], torch.randn(2, 3, 32)
+    expected = block.norm2(x)
+    normkit.patch(block)
+    for output in (block.norm2(x), block.norm2(input=x), block.norm2.forward(x)):
+        assert type(output) is torch.Tensor
+        assert torch.equal(output, expected)
+
+
+@pytest.mark.parametrize(
+    ("register", "calls"),
+    [
+        (lambda norm: norm.register_forward_hook(lambda _, __, output: output + 1), 5),
+        (lambda norm: norm.register_forward_pre_hook(lambda _, args: args[0].sin()), 5),
+        (lambda norm: norm.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)), 5),
+        (lambda norm: norm.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)), 5),
+        (lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None), 0),
+    ],
+)
+def test_a_hook_added_later_gets_the_plain_path_until_it_is_removed(register, calls, fused_calls):
+    stock, model = FLUX.model(), FLUX.model()
+    normkit.patch(model)
+    with register(stock.transformer_blocks[0].norm2), register(model.transformer_blocks[0].norm2):
+        assert_same_in_float32(step(model, FLUX.inputs()), step(stock, FLUX.inputs()))
+    assert len(fused_calls) == calls
+    predict(model, FLUX.inputs())
+    assert len(fused_calls) == calls + FLUX.modulations
+
+
+def wan_block_and_inputs():
+    block = FAMILIES["wan"].model().blocks[0]
+    return block, (torch.randn(2, 4, 32), torch.randn(2, 5, 32), torch.randn(2, 6, 32), None)
+
+
+def tangent(block, x, *others):
+    return torch.func.jvp(lambda x: block(x, *others), (x,), (x.cos(),))[1]
+
+
+def second_derivative(block, x, *others):
+    x = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(block(x, *others).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), x)[0]
+
+
+def through_a_reentrant_checkpoint(block, x, *others):
+    x = x.clone().requires_grad_()
+    checkpoint(block, x, *others, use_reentrant=True).square().sum().backward()
+    return x.grad
+
+
+def with_other_parameters(block, x, *others):
+    parameters = {name: (2 * value).detach().requires_grad_() for name, value in block.named_parameters()}
+    output = torch.func.functional_call(block, parameters, (x, *others))
+    return torch.autograd.grad(output.square().sum(), parameters["scale_shift_table"])[0]
+
+
+def exported(block, x, *others):
+    return torch.export.export(block, (x, *others)).module()(x, *others)
+
+
+@pytest.mark.parametrize(
+    "compute", [tangent, second_derivative, through_a_reentrant_checkpoint, with_other_parameters, exported]
+)
+def test_other_ways_to_run_and_differentiate(compute):
+    block, inputs = wan_block_and_inputs()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("error", "normkit left")
+        expected = compute(block, *inputs)
+        normkit.patch(block, strict=True)
+        torch.testing.assert_close(compute(block, *inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_tensor_named_in_a_cast_is_read_only_if_x_is_its_copy(fused_calls):
+    """Wan's ``.type_as(h)`` lets the kernel read h in place of ``h.float()``; here they differ."""
+    block, (x, context, table, _) = wan_block_and_inputs()
+    block.to(torch.bfloat16)
+    normkit.patch(block)
+
+    x = x.bfloat16().requires_grad_()
+    other = x.flip(-1)
+    x.float = lambda: other.float()
+    block(x, context.bfloat16(), table, None)
+    assert torch.equal(fused_calls[0]["x"], other.float())
+    del x.float
+    block(x, context.bfloat16(), table, None)
+    assert fused_calls[2]["x"] is x
