@@ -107,6 +107,10 @@ FUNCTIONS = {
     "one norm used twice": (twice, [FULL, "layer 0 shift"]),
     "sliced": (sliced, [FULL, FULL]),
     "nested": (lambda x, s, b, w: modulate(modulate(x, s, b), b, s), [FULL, FULL]),
+    "nested, with casts": (
+        lambda x, s, b, w: modulate(modulate(x, s, b).type_as(x).float(), b, s),
+        [FULL, FULL],
+    ),
     "sum of two": (lambda x, s, b, w: norm(x) * x + rms(x) * x.cos(), ["rms 0", "layer 0 shift"]),
     "checkpointed": (lambda *args: checkpoint(modulate, *args, use_reentrant=False), [FULL, FULL]),
     "residual, not a shift": (lambda x, s, b, w: x + s * rms(x), ["rms 0"]),
@@ -164,7 +168,7 @@ def test_what_is_fused(name, fused_calls):
     assert [summary(call) for call in fused_calls] == expected_calls
 
 
-@pytest.mark.parametrize("name", ["plain", "rms by hand", "sliced", "per token"])
+@pytest.mark.parametrize("name", ["nested, with casts", "rms by hand", "sliced", "per token"])
 def test_one_graph_serves_every_length(name, fused_calls):
     function, expected_calls = FUNCTIONS[name]
     graphs = []
@@ -178,7 +182,9 @@ def test_one_graph_serves_every_length(name, fused_calls):
         torch.testing.assert_close(results(compiled, tokens), results(function, tokens))
     assert [summary(call) for call in fused_calls] == 2 * expected_calls
     assert len(graphs) == 1
-    assert not {"layer_norm", "rsqrt"} & {getattr(node.target, "__name__", "") for node in graphs[0].graph.nodes}
+    assert not {"layer_norm", "rsqrt"} & {
+        getattr(node.target, "__name__", "") for node in graphs[0].graph.nodes
+    }
 
 
 def test_the_one_is_added_in_float32_and_the_casts_are_gone(fused_calls):

@@ -131,7 +131,9 @@ def test_only_the_module_given_is_touched(fused_calls):
 
 
 @pytest.mark.parametrize("name", ["flux", "wan", "lumina2"])
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
+)
 def test_a_clone_is_patched_and_independent(name, clone, fused_calls):
     family = FAMILIES[name]
     model = family.model()

@@ -96,7 +96,12 @@ UNEXPECTED_USES = {
     "autograd.Function of a product": lambda x, scale, shift: Square.apply(x * scale) + shift,
     "autograd.Function of a slice": lambda x, scale, shift: Square.apply(x[:, :]) + shift,
     "scale made from x": lambda x, scale, shift: Square.apply(x * (x * scale + shift).mean(1, keepdim=True)),
-    "reentrant checkpoint": lambda x, scale, shift: checkpoint(torch.addcmul, shift, x, scale, use_reentrant=True),
+    "reentrant checkpoint": lambda x, scale, shift: checkpoint(
+        torch.addcmul, shift, x, scale, use_reentrant=True
+    ),
+    "kept by a checkpoint": lambda x, scale, shift: (
+        checkpoint(lambda _, s: s.sin(), x, scale, use_reentrant=False) + x.cos()
+    ),
     "checkpoint": lambda x, scale, shift: checkpoint(torch.addcmul, shift, x, scale, use_reentrant=False),
 }
 
@@ -147,8 +152,10 @@ def scale_changed_too_early(x, scale, shift):
 def test_what_cannot_be_made_good_is_an_error(modulate, message):
     model = qwen_modulating_with(modulate)
     normkit.patch(model)
-    with pytest.raises(RuntimeError, match=message):
+    # PyTorch wraps an error that arises while it inspects an autograd.Function's results.
+    with pytest.raises((RuntimeError, SystemError)) as raised:
         predict(model, QWEN.inputs())
+    assert message in str(raised.value.__cause__ or raised.value)
 
 
 def test_a_norm_called_by_anyone_else_returns_an_ordinary_tensor():

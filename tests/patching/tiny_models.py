@@ -80,7 +80,9 @@ def _positions(count, axes):
 
 
 def _flux_inputs(axes, **others):
-    return _usual(6, 4, timestep=_fractions, img_ids=_positions(6, axes), txt_ids=_positions(5, axes), **others)
+    return _usual(
+        6, 4, timestep=_fractions, img_ids=_positions(6, axes), txt_ids=_positions(5, axes), **others
+    )
 
 
 def _dit_inputs():

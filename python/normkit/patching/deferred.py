@@ -91,7 +91,9 @@ class _StockGradient(torch.autograd.Function):
         # No save_for_backward: checkpoints match saved tensors by their order, and a value may first be
         # asked for inside a checkpoint that does not hold the norm.
         ctx.expression = expression
-        return expression.run_stock() if with_data else without_storage(Deferred, expression.x, expression.dtype)
+        return (
+            expression.run_stock() if with_data else without_storage(Deferred, expression.x, expression.dtype)
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

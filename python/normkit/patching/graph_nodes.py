@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from normkit.patching.modulation import KERNEL_DTYPES
@@ -10,8 +11,9 @@ from normkit.patching.torch_internals import traced_tensor, traced_value
 
 _TORCH_MODULES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
-_MUTATING_OPERATORS = frozenset(
-    "setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()  # noqa: SIM905
+_MUTATING_OPERATORS = (
+    *("setitem", "delitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
 )
 
 
@@ -54,6 +56,16 @@ def cast_source(node: object) -> Node | None:
     if before is None or after is None or before.device != after.device:
         return None
     return node.args[0] if before.dtype in KERNEL_DTYPES and after.dtype in KERNEL_DTYPES else None
+
+
+def exact_casts(node: Any) -> list[Node]:
+    """The node and, for as long as it is a cast that loses nothing, what it casts."""
+    chain = [node]
+    while (source := cast_source(chain[-1])) is not None:
+        if traced_value(chain[-1]).dtype not in (torch.float32, traced_value(source).dtype):
+            break
+        chain.append(source)
+    return chain
 
 
 def is_undisturbed(first: Node, last: Node, known: set[Node]) -> bool:

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit.patching.graph_nodes import arguments, cast_source, custom_operation, either_order, operation
+from normkit.patching.graph_nodes import (
+    arguments,
+    cast_source,
+    custom_operation,
+    either_order,
+    exact_casts,
+    operation,
+)
 from normkit.patching.modulation import fits_rows, has_kernel
 from normkit.patching.torch_internals import traced_tensor, traced_value
 
@@ -82,7 +89,7 @@ def _written_out_rms(node: Node) -> Norm | None:
             squared = _base_of_square(square)
             if keepdim is not True or axis not in (-1, (-1,), [-1]) or squared is None:
                 continue
-            x_casts, squared_casts = _exact_casts(x), _exact_casts(squared)
+            x_casts, squared_casts = exact_casts(x), exact_casts(squared)
             if x_casts[-1] is squared_casts[-1]:
                 own_casts = [cast for cast in squared_casts[:-1] if list(cast.users) == [square]]
                 return Norm(x, "rms", eps, nodes=[*own_casts, square, mean, rsqrt.args[0], rsqrt])
@@ -95,16 +102,6 @@ def _base_of_square(node: Any) -> Any:
         return None
     base, *rest = node.args
     return base if rest == {"square": [], "pow": [2], "mul": [base]}[name] else None
-
-
-def _exact_casts(node: Any) -> list[Node]:
-    """The node and, for as long as it is a cast that loses nothing, what it casts."""
-    chain = [node]
-    while (source := cast_source(chain[-1])) is not None:
-        if traced_value(chain[-1]).dtype not in (torch.float32, traced_value(source).dtype):
-            break
-        chain.append(source)
-    return chain
 
 
 def _step_after_norm(node: Node) -> Norm | None:

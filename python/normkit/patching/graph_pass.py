@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normkit.patching import torch_internals
-from normkit.patching.graph_nodes import cast_source, either_order, is_undisturbed, operation
+from normkit.patching.graph_nodes import cast_source, either_order, exact_casts, is_undisturbed, operation
 from normkit.patching.graph_norms import Norm, find_norm
 from normkit.patching.modulation import fits_as_shift, fits_rows, norm_and_modulate
 from normkit.patching.torch_internals import Backend, traced_tensor, traced_value
@@ -67,13 +67,16 @@ def _fuse(graph: Graph) -> bool:
     claimed: set[Node] = set()
     for node in graph.nodes:
         match = _match_product(node, claimed)
-        if match and is_undisturbed(min(match.nodes, key=position.__getitem__), match.nodes[-1], {*match.nodes}):
+        if match and is_undisturbed(
+            min(match.nodes, key=position.__getitem__), match.nodes[-1], {*match.nodes}
+        ):
             matches.append(match)
             claimed.update(match.nodes)
     matches = _without_shared_norms(matches)
+    results = {match.nodes[-1] for match in matches}
     # Latest first: a match may read the result of an earlier one, which then redirects that reader.
     for match in sorted(matches, key=lambda match: position[match.nodes[-1]], reverse=True):
-        _rewrite(graph, match)
+        _rewrite(graph, match, results)
     return bool(matches)
 
 
@@ -130,12 +133,16 @@ def _without_shared_norms(matches: list[_Match]) -> list[_Match]:
         matches = kept
 
 
-def _rewrite(graph: Graph, match: _Match) -> None:
+def _rewrite(graph: Graph, match: _Match, results: set[Node]) -> None:
     norm, result = match.norm, match.nodes[-1]
-    x, bypassed = norm.x, []
-    source = cast_source(x)
-    if source is not None and _widens(x) and is_undisturbed(x, result, {*match.nodes}):
-        x, bypassed = source, [x]
+    # Read a 16-bit x itself, not its float32 copy; but never look behind another match's result.
+    casts = exact_casts(norm.x)
+    x = next(
+        node
+        for node in casts
+        if node is casts[-1] or node in results or not is_undisturbed(node, result, {*match.nodes})
+    )
+    unread = {*casts[: casts.index(x)], *match.nodes}
     with graph.inserting_before(result):
         if norm.rows is not None:
             x = _repeat_on(graph, norm.rows, x)
@@ -146,7 +153,7 @@ def _rewrite(graph: Graph, match: _Match) -> None:
         )
     fused.meta.update(result.meta)
     result.replace_all_uses_with(fused)
-    unread = {*bypassed, *offset_nodes, *match.nodes}
+    unread.update(offset_nodes)
     while dead := [node for node in unread if not node.users]:
         for node in dead:
             unread.remove(node)

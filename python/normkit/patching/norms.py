@@ -64,9 +64,9 @@ class PatchedNorm(nn.Module):
         return _new_patched_norm, (self.normkit_stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-def stock_class(norm: nn.Module) -> type[nn.Module]:
+def stock_class(norm: nn.Module) -> type:
     """The norm's class before it was patched."""
-    stock: type[nn.Module] = vars(type(norm)).get("normkit_stock_class", type(norm))
+    stock: type = vars(type(norm)).get("normkit_stock_class", type(norm))
     return stock
 
 
@@ -91,11 +91,11 @@ def unpatch_norm(norm: nn.Module) -> None:
 
 
 @cache
-def _patched_class(stock: type[nn.Module]) -> type[nn.Module]:
+def _patched_class(stock: type) -> type[nn.Module]:
     return type(stock.__name__, (PatchedNorm, stock), {"normkit_stock_class": stock, "__module__": __name__})
 
 
-def _new_patched_norm(stock: type[nn.Module]) -> nn.Module:
+def _new_patched_norm(stock: type) -> nn.Module:
     return object.__new__(_patched_class(stock))
 
 
