@@ -8,6 +8,7 @@
 namespace normkit {
 
 // The kernels read and write float buffers in whole steps, so buffers are padded to a multiple of this.
+// A run may reorder its buffers while it lasts, so no two threads may share one.
 constexpr int64_t kBufferStep = 32;
 
 // Evenly spaced rows of one tensor; `data` is null if the tensor is absent.
@@ -22,8 +23,8 @@ struct ForwardRun {
     double perColumn;  // 1 / width.
     double epsilon;
     Rows x, out, mean, rstd, variance;
-    const float* multiplier;
-    const float* addend;
+    float* multiplier;
+    float* addend;
 };
 
 // The gradient of a ForwardRun. Each row is also added to the two column sums, unless they are null.
@@ -31,7 +32,7 @@ struct BackwardRun {
     int64_t count, width;
     double perColumn;  // 1 / width.
     Rows dy, x, mean, rstd, gradX;
-    const float* multiplier;
+    float* multiplier;
     float* sumDy;
     float* sumDyXHat;
 };

@@ -4,8 +4,7 @@
 
 #include "vector.h"
 
-#if defined(NK_PORTABLE)
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -30,13 +29,30 @@ NK_INLINE void Narrow(float* to, Step values) {
 // quiet NaNs, which stay NaNs unless their upper half is all ones and takes a carry.
 using Halves = Vector<uint16_t, kStep>;
 NK_INLINE Halves RoundUpperHalves(Halves upper, Halves lower) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // As below, with saturation doing the work of two comparisons.
+    const __m256i safe = _mm256_min_epu16(BitCast<__m256i>(upper), _mm256_set1_epi16(-2));
+    const __m256i even = _mm256_andnot_si256(safe, _mm256_set1_epi16(1));
+    const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(BitCast<__m256i>(lower), even), 15);
+    return BitCast<Halves>(_mm256_adds_epi16(safe, carry));
+#else
     const Halves even = ~upper & 1;
     const Halves carry = ((lower > even ? lower : even) - even) >> 15;
-    const auto negativeSafe = BitCast<Vector<int16_t, kStep>>(upper < 0xfffe ? upper : 0xfffe);
+    const auto negativeSafe = BitCast<Vector<int16_t, kStep> >(upper < 0xfffe ? upper : 0xfffe);
     return BitCast<Halves>(negativeSafe < 0x7ffe ? negativeSafe : 0x7ffe) + carry;
+#endif
 }
 
-#if !defined(NK_PORTABLE) && defined(__AVX512F__)
+// The lower 16 bits of each lane from one vector, and the upper 16 from the other.
+NK_INLINE Halves JoinHalves(Bits lower, Bits upper) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return BitCast<Halves>(_mm256_blend_epi16(BitCast<__m256i>(lower), BitCast<__m256i>(upper), 0xaa));
+#else
+    return BitCast<Halves>((lower & 0xffff) | (upper & 0xffff0000));
+#endif
+}
+
+#if defined(__AVX512F__)
 
 // The masked forms, with every lane on, avoid GCC 12's false warnings about its own headers.
 constexpr __mmask16 kAllLanes = 0xffff;
@@ -65,7 +81,7 @@ NK_INLINE void Narrow(Bfloat16* to, Step values) {
     Write(to, RoundUpperHalves(pick(even + 1), pick(even)));
 }
 
-#elif !defined(NK_PORTABLE) && defined(__AVX2__)
+#elif defined(__AVX2__)
 
 NK_INLINE Floats Widen(const Float16* from) {
     return _mm256_cvtph_ps(ReadAs<__m128i>(from));
@@ -88,11 +104,9 @@ NK_INLINE void Narrow(Bfloat16* to, Step values) {
                                            0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     const __m256i low = _mm256_shuffle_epi8(BitCast<__m256i>(values.low), split);
     const __m256i high = _mm256_shuffle_epi8(BitCast<__m256i>(values.high), split);
-    // RoundUpperHalves in five instructions: saturation does the work of two of its comparisons.
-    const __m256i upper = _mm256_min_epu16(_mm256_unpackhi_epi64(low, high), _mm256_set1_epi16(-2));
-    const __m256i even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
-    const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(_mm256_unpacklo_epi64(low, high), even), 15);
-    Write(to, _mm256_permute4x64_epi64(_mm256_adds_epi16(upper, carry), _MM_SHUFFLE(3, 1, 2, 0)));
+    const Halves rounded = RoundUpperHalves(BitCast<Halves>(_mm256_unpackhi_epi64(low, high)),
+                                            BitCast<Halves>(_mm256_unpacklo_epi64(low, high)));
+    Write(to, _mm256_permute4x64_epi64(BitCast<__m256i>(rounded), _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
 #elif !defined(NK_PORTABLE) && defined(__aarch64__)
@@ -118,7 +132,7 @@ NK_INLINE void Narrow(Bfloat16* to, Step values) {
 #else
 
 NK_INLINE Bits ReadHalves(const void* from) {
-    return __builtin_convertvector(ReadAs<Vector<uint16_t>>(from), Bits);
+    return __builtin_convertvector(ReadAs<Vector<uint16_t> >(from), Bits);
 }
 
 NK_INLINE Floats Widen(const Bfloat16* from) {

@@ -19,13 +19,22 @@ NK_INLINE Moments RowMoments(const ForwardRun& run, const X* x, float pivot, OnS
     for (int64_t begin = 0; begin < run.width; begin += kChunk) {
         Step sums{};
         Step squares{};
+        Step otherSums{};
+        Step otherSquares{};
         const auto add = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
             const Step loaded = Load(x + column, extent);
             const Step values = kPivoted ? Inside(loaded - pivot, extent) : loaded;
-            sums = sums + values;
-            squares = squares + values * values;
+            // Two sets of sums take turns, since one alone would wait for its own last addition.
+            const Step newSums = otherSums + values;
+            const Step newSquares = otherSquares + values * values;
+            otherSums = sums;
+            otherSquares = squares;
+            sums = newSums;
+            squares = newSquares;
         };
         ForEachStep(begin, ChunkEnd(begin, run.width), add, onStride);
+        sums = sums + otherSums;
+        squares = squares + otherSquares;
         sum += SumLanes(sums.low + sums.high);
         sumSquares += SumLanes(squares.low + squares.high);
     }
@@ -42,8 +51,9 @@ template <class X, class Out>
 NK_INLINE void ForwardRow(const ForwardRun& run, int64_t row) {
     const X* x = RowAt<X>(run.x, row);
     Out* out = RowAt<Out>(run.out, row);
-    auto prefetch = [nextX = Lookahead<X>(run.x, row, run.width),
-                     nextOut = Lookahead<Out>(run.out, row, run.width)]() mutable NK_INLINE_LAMBDA {
+    Lookahead<X> nextX(run.x, row, run.width);
+    Lookahead<Out> nextOut(run.out, row, run.width);
+    const auto prefetch = [&]() NK_INLINE_LAMBDA {
         nextX.Advance();
         nextOut.Advance();
     };

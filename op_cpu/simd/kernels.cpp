@@ -1,4 +1,6 @@
 // One instruction set's kernel table. The build compiles this file once for each, naming the table.
+#include <type_traits>
+
 #include "backward_rows.h"
 #include "forward_rows.h"
 
@@ -26,11 +28,37 @@ void MultiplyAdd(const float* a, const float* b, const float* c, float* to, int6
     }
 }
 
+template <class X, class Other>
+constexpr bool kBothBfloat16 = std::is_same_v<X, Bfloat16> && std::is_same_v<Other, Bfloat16>;
+
+template <class X, class Out>
+void Forward(const ForwardRun& run) {
+    if (kBothBfloat16<X, Out> && run.count >= kFewestPairedRows) {
+        const PairedOrder multiplier(run.multiplier, run.width);
+        const PairedOrder addend(run.addend, run.width);
+        ForwardRows<PairedBfloat16, PairedBfloat16>(run);
+    } else {
+        ForwardRows<X, Out>(run);
+    }
+}
+
+template <class X, class Dy>
+void Backward(const BackwardRun& run) {
+    if (kBothBfloat16<X, Dy> && run.count >= kFewestPairedRows) {
+        const PairedOrder multiplier(run.multiplier, run.width);
+        const PairedOrder sumDy(run.sumDy, run.width);
+        const PairedOrder sumDyXHat(run.sumDyXHat, run.width);
+        BackwardRows<PairedBfloat16, PairedBfloat16>(run);
+    } else {
+        BackwardRows<X, Dy>(run);
+    }
+}
+
 template <class... Stored>
 constexpr KernelTable MakeTable() {
     return {
-        {{ForwardRows<Stored, float>, ForwardRows<Stored, Float16>, ForwardRows<Stored, Bfloat16>}...},
-        {{BackwardRows<Stored, float>, BackwardRows<Stored, Float16>, BackwardRows<Stored, Bfloat16>}...},
+        {{Forward<Stored, float>, Forward<Stored, Float16>, Forward<Stored, Bfloat16>}...},
+        {{Backward<Stored, float>, Backward<Stored, Float16>, Backward<Stored, Bfloat16>}...},
         {WidenRow<Stored>...},
         {NarrowRow<Stored>...},
         MultiplyAdd,

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../kernel_table.h"
-#include "convert.h"
+#include "paired.h"
 
 namespace normkit::NK_TARGET {
 

@@ -84,6 +84,19 @@ NK_INLINE Step operator*(Step a, float b) {
     return {a.low * b, a.high * b};
 }
 
+// Lane i of the result is element source[i] of the step.
+NK_INLINE Floats Shuffle(Step from, Vector<int32_t> source) {
+#if defined(__clang__)
+    Floats result{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+        result[lane] = source[lane] < kLanes ? from.low[source[lane]] : from.high[source[lane] - kLanes];
+    }
+    return result;
+#else
+    return __builtin_shuffle(from.low, from.high, source);
+#endif
+}
+
 // How much of a step lies inside the row.
 struct Whole {};
 struct Part {
@@ -103,7 +116,7 @@ NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body, OnStride&& onS
     int64_t column = begin;
     for (; column + kStride <= end; column += kStride) {
         onStride();
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int64_t offset = 0; offset < kStride; offset += kStep) {
             body(column + offset, Whole{});
         }

@@ -44,6 +44,15 @@ def test_every_tail_and_every_pair_of_dtypes():
         assert_ada_is_right(*ada_inputs(2, 5, width, dtype=dtype), out_dtype=out_dtype)
 
 
+@pytest.mark.parametrize("tokens", [23, 24, 150])
+def test_bfloat16_rows_in_paired_order(tokens):
+    for width in (5, 8, 16, 31, 32, 33, 100, 2100):
+        x, *rest = ada_inputs(2, tokens, width, dtype=torch.bfloat16)
+        x[0, 1] += 100
+        x[1, 2, -1] = math.nan if width == 33 else 0
+        assert_ada_is_right(x, *rest)
+
+
 @pytest.mark.parametrize("norm", ["layer", "rms"])
 def test_threads_large_means_and_non_finite_rows(norm):
     x, *rest = ada_inputs(3, 150, 203)
