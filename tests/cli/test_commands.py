@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from normkit.benchmark import timing
 from normkit.cli import main
@@ -51,6 +52,7 @@ def test_info(run_json, capsys):
 def test_verify_checks_each_backend(run_json):
     report = run_json("verify", "ada_layer_norm_grad/rms", *SMALL)
     assert report["passed"]
+    assert report["machine"]["torch"] == torch.__version__
     backends = {result["backend"] for result in report["results"]}
     assert backends | set(report["skipped"]) == {"npu", "cpu", "sim", "reference"}
     assert all(0 < result["errors"]["pd_x"]["of_bound"] <= 1 for result in report["results"])

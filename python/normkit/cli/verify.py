@@ -14,7 +14,8 @@ import torch
 
 from normkit.backend import BACKENDS, backend_status
 from normkit.cases import DTYPES, Case
-from normkit.cli import common
+from normkit.cli import UsageError, common
+from normkit.cli.info import describe_machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +65,10 @@ def run(args: argparse.Namespace) -> int:
     no_npu = None if args.backend else backend_status("npu")
     skipped = {"npu": no_npu} if no_npu else {}
     backends = [name for name in dict.fromkeys(args.backend or ("npu", *BACKENDS)) if name not in skipped]
+    try:
+        machine = describe_machine()
+    except ValueError as error:
+        raise UsageError(str(error)) from error
     results = []
     for op, backend in product(dict.fromkeys(case.operator.name for case in cases), backends):
         common.show_progress(f"checking {op} on {backend}")
@@ -76,8 +81,9 @@ def run(args: argparse.Namespace) -> int:
     common.show_progress("")
     passed = not any(result["faults"] for result in results)
     if args.json:
-        common.print_json({"passed": passed, "skipped": skipped, "results": results})
+        common.print_json({"machine": machine, "passed": passed, "skipped": skipped, "results": results})
     else:
+        print(", ".join(f"{key} {value}" for key, value in machine.items() if isinstance(value, str | int)))
         _print_summary(results)
         for name, reason in skipped.items():
             print(f"not checked: {name} ({reason})")

@@ -37,9 +37,9 @@ def _allocate(
     checks.check_choice("norm", norm, NORMS)
     if out_dtype is not None:
         checks.check_float_dtype("out_dtype", out_dtype)
-    out = x.new_empty(x.shape, dtype=out_dtype)
+    out = checks.dense_like(x, out_dtype)
     rstd = x.new_empty((*rows, 1), dtype=checks.compute_dtype(x, scale, weight, bias, out))
-    return out, rstd.new_empty((*rows, 1) if norm == "layer" else 0), rstd
+    return out, torch.empty_like(rstd) if norm == "layer" else rstd.new_empty(0), rstd
 
 
 def _reference(

@@ -30,7 +30,7 @@ def _allocate(
     checks.check_epsilon("epsilon", epsilon)
     checks.check_choice("impl_mode", impl_mode, IMPL_MODES)
     mean = x.new_empty(statistics_shape, dtype=checks.compute_dtype(x))
-    return x.new_empty(x.shape), mean, torch.empty_like(mean)
+    return checks.dense_like(x), mean, torch.empty_like(mean)
 
 
 def _reference(*args: Any, gives_rstd: bool) -> Outputs:

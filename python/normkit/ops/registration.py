@@ -13,6 +13,11 @@ from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
 _LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyped-call]
 
 
+# The dispatch keys that may follow autograd, and those among them that are just the device.
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
+
+
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode AD is on. Neither can see through a kernel."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -38,18 +43,18 @@ def register(operator: Operator) -> Operator:
         return kernel
 
     _LIBRARY.impl(operator.name, as_kernel(operator.run), "CompositeExplicitAutograd")
-    _LIBRARY.impl(operator.name, as_kernel(_with_autograd(operator)), "Autograd")
+    _LIBRARY.impl(operator.name, _autograd_kernel(operator), "Autograd", with_keyset=True)
     _LIBRARY.impl(operator.name, as_kernel(operator.run_reference), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(operator.overload, as_kernel(operator.allocate), lib=_LIBRARY)
     attach_converter(operator.overload, operator.op_type)
     return operator
 
 
-def _with_autograd(operator: Operator) -> Callable[..., Outputs]:
+def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
     # torch.library.register_autograd would give silent zero tangents under forward-mode AD.
     derivative = operator.derivative or _derivative_of_reference(operator)
-    overload, input_count = operator.overload, operator.input_count
-    attr_grads = (None,) * (len(operator.defaults) - input_count)
+    overload, input_count, defaults = operator.overload, operator.input_count, operator.defaults
+    other_grads = (None,) * (len(defaults) - input_count + 1)
 
     def below_autograd(*args: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():
@@ -57,28 +62,32 @@ def _with_autograd(operator: Operator) -> Callable[..., Outputs]:
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def forward(ctx: Any, *args: Any) -> Outputs:
-        outputs = below_autograd(*args)
+        run, args = args[-1], args[:-1]
+        outputs: Outputs = run(*args)
         ctx.set_materialize_grads(False)
         derivative.save(ctx, outputs, *args)
         return outputs
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
-            return (None,) * input_count + attr_grads
-        return (*derivative.backward(ctx, *grads), *attr_grads)
+            return (None,) * input_count + other_grads
+        return (*derivative.backward(ctx, *grads), *other_grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.op_type, (torch.autograd.Function,), methods)
 
-    def kernel(*args: Any) -> Outputs:
+    def kernel(keys: Any, *args: Any) -> Tensor | Outputs:
+        args += defaults[len(args) :]
+        # If no mode or tensor subclass is waiting to see the call, a second dispatch would only cost time.
+        only_device_left = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DEVICE_KEYS
+        run = operator.run if only_device_left else below_autograd
         if transforms_active():
-            return operator.run_reference(*args)
-        if torch.is_grad_enabled():
-            for tensor in args[:input_count]:
-                if tensor is not None and tensor.requires_grad:
-                    outputs: Outputs = function.apply(*args)
-                    return outputs
-        return below_autograd(*args)
+            outputs = operator.run_reference(*args)
+        elif torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:input_count]):
+            outputs = function.apply(*args, run)
+        else:
+            outputs = run(*args)
+        return outputs if len(outputs) > 1 else outputs[0]
 
     return kernel
 
