@@ -51,7 +51,6 @@ def build_with_cmake(
     configure = [
         "-G",
         "Unix Makefiles",
-        "--log-level=WARNING",
         *(f"-D{key}={settings[key]}" for key in settings),
     ]
     run([cmake_program(), "-S", source, "-B", folder, *configure], environment)

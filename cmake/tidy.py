@@ -1,32 +1,72 @@
-"""Runs clang-tidy once on each C++ source of the last build, with the flags that it was compiled with."""
+"""Runs clang-tidy once on each C++ source: with the last build's flags, or those that its test uses."""
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build"
+# An offset into the Unified Buffer is 32 bits wide in CANN. The simulator widens it, to see it overflow.
+FOR_KERNELS = "--checks=-bugprone-implicit-widening-of-multiplication-result"
+
+
+def built_sources() -> dict[Path, list[str]]:
+    commands: dict[Path, list[str]] = {}
+    for project in ("host", "sim"):
+        for entry in json.loads((BUILD / project / "compile_commands.json").read_text()):
+            source = Path(entry["file"])
+            # A kernel is compiled through a generated file that includes it. Other such files are left out.
+            if not source.is_relative_to(BUILD) or source.parent.name == "kernels":
+                commands.setdefault(source, shlex.split(entry["command"]))
+    return commands
+
+
+def other_sources() -> dict[Path, list[str]]:
+    """What the tests, the examples and the user's host compile."""
+    includes = [ROOT / "sim/include", ROOT / "sim/include/ascendc", ROOT / "op_cpu", BUILD / "sim/autogen"]
+    # The macros are those that the probe operator's build defines.
+    flags = [
+        "-std=c++17",
+        *(f"-I{folder}" for folder in includes),
+        "-DDTYPE_X=float",
+        "-DDTYPE_EXTRA=float",
+        "-DPROBE_STEP=5",
+    ]
+    commands = {
+        source: flags
+        for folder in ("benchmarks", "examples", "tests")
+        for source in (ROOT / folder).glob("**/*.cpp")
+    }
+
+    specs = find_spec("torch"), find_spec("torch_npu")
+    torch, torch_npu = (Path(str(spec and spec.origin)).parent / "include" for spec in specs)
+    system = [torch, torch / "torch/csrc/api/include", torch_npu, torch_npu / "third_party/acl/inc"]
+    commands[ROOT / "python/normkit/aclnn/native_launcher.cpp"] = [
+        "-std=c++20",
+        *(f"-isystem{folder}" for folder in system),
+    ]
+    return {source: ["c++", *flags, "-c", str(source)] for source, flags in commands.items()}
 
 
 def main() -> None:
-    commands: dict[str, dict[str, str]] = {}
-    for project in ("host", "sim"):
-        for command in json.loads((BUILD / project / "compile_commands.json").read_text()):
-            source = Path(command["file"])
-            # A kernel is compiled through a generated file that includes it. Other such files are left out.
-            if not source.is_relative_to(BUILD) or source.parent.name == "kernels":
-                commands.setdefault(command["file"], command)
-
+    commands = built_sources() | other_sources()
+    database = [
+        {"directory": str(BUILD), "file": str(source), "arguments": words}
+        for source, words in commands.items()
+    ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        Path(folder, "compile_commands.json").write_text(json.dumps(list(commands.values())))
+        Path(folder, "compile_commands.json").write_text(json.dumps(database))
 
-        def passes(source: str) -> bool:
-            result = subprocess.run(
-                ["clang-tidy", "--quiet", "-p", folder, source], capture_output=True, text=True
-            )
+        def passes(source: Path) -> bool:
+            options = [FOR_KERNELS] if source.parent.name in ("kernels", "op_kernel") else []
+            command = ["clang-tidy", "--quiet", *options, "-p", folder, str(source)]
+            result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode != 0:
                 print(result.stdout + result.stderr, end="")
             return result.returncode == 0

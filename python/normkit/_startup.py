@@ -19,8 +19,10 @@ def on_virtual_npu() -> bool:
 
 
 def cann_in_environment() -> bool:
+    """Whether torch_npu can be expected to load. Naming the stand-in, to build with it, is not enough."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    return "ASCEND_HOME_PATH" in os.environ or any(os.path.exists(f"{path}/libhccl.so") for path in folders)
+    real_toolkit = "ASCEND_HOME_PATH" in os.environ and not on_virtual_npu()
+    return real_toolkit or any(os.path.exists(f"{path}/libhccl.so") for path in folders)
 
 
 def _listed_vendors() -> list[Path]:

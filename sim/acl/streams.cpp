@@ -1,5 +1,7 @@
 // Streams, events and graph capture. A task is done when the call that submits it returns, so there is never
 // anything to wait for, and a missing wait between two streams goes unnoticed.
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <string>
@@ -21,6 +23,7 @@ struct Graph {
 struct Stream {
     int32_t device;
     std::atomic<uint64_t> taskCount{0};
+    std::atomic<pthread_t> lastSubmitter{};
     Graph* graph = nullptr;
 
     Graph* Capture() const { return graph != nullptr && graph->capturing ? graph : nullptr; }
@@ -51,6 +54,7 @@ bool Intercept(aclrtStream handle, Task& task) {
                                          ", but the current device is " + std::to_string(CurrentDevice()));
     }
     ++stream.taskCount;
+    stream.lastSubmitter = pthread_self();
     if (stream.Capture() == nullptr) {
         return false;
     }
@@ -186,4 +190,8 @@ ACL_API aclError ascsim_acl_submit(aclrtStream stream, const char* (*task)(int64
 
 ACL_API uint64_t ascsim_acl_task_count(aclrtStream stream) {
     return stream != nullptr ? StreamOf(stream).taskCount.load() : 0;
+}
+
+ACL_API pthread_t ascsim_acl_last_submitter(aclrtStream stream) {
+    return stream != nullptr ? StreamOf(stream).lastSubmitter.load() : pthread_t{};
 }

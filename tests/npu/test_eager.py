@@ -14,7 +14,12 @@ def eager(launcher, **variables):
 PROCESSES = {
     "queue": eager("NativeLauncher", TASK_QUEUE_ENABLE="1"),
     "no_queue": eager("NativeLauncher", TASK_QUEUE_ENABLE="0"),
-    "no_compiler": eager("CtypesLauncher", CXX="no-such-compiler", NORMKIT_CACHE_DIR="/dev/null/no-cache"),
+    "no_compiler": eager(
+        "CtypesLauncher",
+        TASK_QUEUE_ENABLE="1",
+        CXX="no-such-compiler",
+        NORMKIT_CACHE_DIR="/dev/null/no-cache",
+    ),
     "host_ops": Scenarios(SCENARIOS / "host_ops.py", soc="Ascend910B3"),
 }
 

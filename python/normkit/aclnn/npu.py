@@ -89,6 +89,8 @@ def _fail(status: int, what: str) -> Exception:
             "Import normkit before the first NPU operator runs, or set "
             f"{_startup.PACKAGE_PATH}={_startup.NPU_VENDOR}"
         )
+        # CANN reports an operator that it cannot find as a null argument, which is not the caller's mistake.
+        return AclnnError(str(error_for(status, what, text)))
     return error_for(status, what, text)
 
 

@@ -66,6 +66,14 @@ def check_the_expected_launcher_serves():
     assert type(npu_launcher()).__name__ == os.environ["EXPECTED_LAUNCHER"]
 
 
+def check_the_launch_is_left_to_the_task_queue_where_there_is_one():
+    assert_normalises("npu:0")
+    ACL.ascsim_acl_last_submitter.restype = ctypes.c_ulong
+    launching_thread = ACL.ascsim_acl_last_submitter(ctypes.c_void_p(torch.npu.current_stream().npu_stream))
+    queued = os.environ["EXPECTED_LAUNCHER"] == "NativeLauncher" and os.environ["TASK_QUEUE_ENABLE"] == "1"
+    assert (launching_thread != threading.get_ident()) == queued
+
+
 def check_a_block_trains_with_the_losses_of_the_cpu():
     with training_kernels(STEPS):
         losses, block = dit.train("npu:0", STEPS, ADAMW)
