@@ -115,7 +115,8 @@ OutputDims OutputShapes(const InputDims& in, const Attributes& attrs) {
                   kOutputMask);
 }
 
-// As optional outputs, pd_gamma and pd_beta do not multiply the binaries that CANN compiles.
+// As optional outputs, pd_gamma and pd_beta do not multiply the binaries that CANN compiles. Either may then
+// have no memory though output_mask asks for it.
 const Contract& TheContract() {
     static const Contract contract{kDtypes,
                                    OutputShapes,

@@ -65,11 +65,17 @@ void ReadInputs(const Contract& contract, const gert::TilingContext& context, Ca
 
 // The aclnn runtime never calls InferShape, so the caller's outputs are checked here or nowhere.
 void CheckOutputs(const Contract& contract, const gert::TilingContext& context, const Call& call) {
+    // Compiling for static shapes, GE leaves out each optional output that no node reads, and the later ones
+    // move up. Optional outputs come last, and in a graph they have the shapes that were inferred.
+    const bool someLeftOut = context.GetComputeNodeOutputNum() < contract.outputs.size();
     for (size_t index = 0; index < contract.outputs.size(); ++index) {
         const char* name = contract.outputs[index].name;
         const Dims& expected = call.outputDims[index];
         const gert::StorageShape* shape = context.GetOutputShape(index);
         const gert::CompileTimeTensorDesc* desc = context.GetOutputDesc(index);
+        if (contract.outputs[index].kind == ops::OPTIONAL && (someLeftOut || shape == nullptr)) {
+            continue;  // the kernel finds a null address, and skips it
+        }
         if (shape == nullptr || desc == nullptr) {
             Require(expected.Elements() == 0, name, " is missing: it must be ", expected);
             continue;
@@ -125,6 +131,18 @@ void DeclareOperands(ops::OpDef& op, const Contract& contract, const std::vector
     for (const OperandDef& output : contract.outputs) {
         Declare(op.Output(output.name), output.kind, combinations, position++);
     }
+}
+
+void DeclareChips(ops::OpDef& op) {
+    // CANN's defaults, but for the last: it would let GE's mixed precision cast float32 operands to float16.
+    ops::OpAICoreConfig config;
+    config.DynamicCompileStaticFlag(true)
+        .DynamicFormatFlag(true)
+        .DynamicRankSupportFlag(true)
+        .DynamicShapeSupportFlag(true)
+        .NeedCheckSupportFlag(false)
+        .PrecisionReduceFlag(false);
+    op.AICore().AddConfig("ascend910b", config).AddConfig("ascend910_93", config);
 }
 
 void InferShapesBy(const Contract& contract, gert::InferShapeContext& context) {

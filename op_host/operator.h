@@ -45,6 +45,7 @@ std::vector<Dtypes> FloatCombinations(size_t count);
 
 // Declares inputs and outputs. Each combination lists the dtypes of the inputs, then of the outputs.
 void DeclareOperands(ops::OpDef& op, const Contract& contract, const std::vector<Dtypes>& combinations);
+void DeclareChips(ops::OpDef& op);
 
 void InferShapesBy(const Contract& contract, gert::InferShapeContext& context);
 Call ReadCall(const Contract& contract, gert::TilingContext& context);
@@ -75,8 +76,7 @@ void Define(ops::OpDef& op, const std::vector<Dtypes>& combinations) {
     DeclareOperands(op, kContract(), combinations);
     op.SetInferShape(InferShapes<kContract>);
     op.AICore().SetTiling(Tile<kContract, kMakePlan>);
-    op.AICore().AddConfig("ascend910b");
-    op.AICore().AddConfig("ascend910_93");
+    DeclareChips(op);
 }
 
 // Attribute checks that several operators share.

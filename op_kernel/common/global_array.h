@@ -34,6 +34,8 @@ public:
     __aicore__ inline GlobalArray(GM_ADDR address, ElementType type) : address_(address), type_(type) {}
 
     __aicore__ inline bool Present() const { return type_ != ElementType::kAbsent; }
+    // For an optional output. GE gives one that no node reads a null address, and need not tell tiling.
+    __aicore__ inline GlobalArray UnlessNull() const { return address_ == nullptr ? GlobalArray() : *this; }
     __aicore__ inline uint32_t ElementBytes() const { return type_ == ElementType::kFloat32 ? 4 : 2; }
 
     __aicore__ inline void CopyIn(const Bytes& dst, const Tile& tile) const {

@@ -21,8 +21,8 @@ public:
           totals_(ub, plan_.totals),
           modulation_(plan_.modulation.scale.slots > 0 ? parameters.scale : GlobalArray(), tiling.scaleOffset,
                       tiling.perToken ? Parameters() : gradients, affine_, totals_, ub, plan_.modulation),
-          gradGamma_(gradients.gamma, ub, plan_.gradGamma),
-          gradBeta_(gradients.beta, ub, plan_.gradBeta),
+          gradGamma_(gradients.gamma.UnlessNull(), ub, plan_.gradGamma),
+          gradBeta_(gradients.beta.UnlessNull(), ub, plan_.gradBeta),
           dySums_(ub.FloatsAt(plan_.dySums)),
           productSums_(ub.FloatsAt(plan_.productSums)),
           landing_(ub.FloatsAt(plan_.landing)) {}

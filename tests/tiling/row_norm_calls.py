@@ -75,17 +75,27 @@ class AdaCall:
         inputs = [(self.shape, self.out), x, rstd, rstd if self.centred else None, scale, weight, bias]
         return host.tile("NkAdaLayerNormGrad", inputs, [1.0, list(self.mask)])
 
-    def check(self, backward):
+    def _tensors(self, sampler):
+        return (spec and sampler.normal(*spec, mean=0.5) for spec in self._specs())
+
+    def forward_arguments(self):
         sampler = Sampler(self.shape, self.x)
-        x, scale, weight, bias = (spec and sampler.normal(*spec, mean=0.5) for spec in self._specs())
-        if not backward:
-            shift = sampler.normal(scale.shape, self.scale) if self.shift else None
-            run_and_check("ada_layer_norm", (x, scale, shift, weight, bias, *self._forward_attrs()))
-            return
+        x, scale, weight, bias = self._tensors(sampler)
+        shift = sampler.normal(scale.shape, self.scale) if self.shift else None
+        return x, scale, shift, weight, bias, *self._forward_attrs()
+
+    def backward_arguments(self):
+        sampler = Sampler(self.shape, self.x)
+        x, scale, weight, bias = self._tensors(sampler)
         mean, variance = statistics(x, -1, self.centred)
         rstd, mean = (variance + EPSILON).rsqrt().float(), mean.float() if self.centred else None
-        dy = sampler.normal(dtype=self.out)
-        run_and_check("ada_layer_norm_grad", (dy, x, rstd, mean, scale, weight, bias, 1.0, list(self.mask)))
+        return sampler.normal(dtype=self.out), x, rstd, mean, scale, weight, bias, 1.0, list(self.mask)
+
+    def check(self, backward):
+        if backward:
+            run_and_check("ada_layer_norm_grad", self.backward_arguments())
+        else:
+            run_and_check("ada_layer_norm", self.forward_arguments())
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from row_norm_calls import (
 )
 
 from normkit import aclnn
+from normkit.aclnn import host
+from normkit.cases import select_cases
 
 both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 both_chips = pytest.mark.parametrize("soc", SOCS)
@@ -118,3 +120,34 @@ def test_rows_of_no_width_have_zero_statistics():
     outputs = [torch.empty_like(x), torch.full((3, 70, 1), torch.nan), torch.full((3, 70, 1), torch.nan)]
     aclnn.run_on_sim("NkAdaLayerNorm", [x, scale, None, None, None], [1e-5, "layer", 1.0, None], outputs)
     assert all((output == 0).all() for output in outputs)
+
+
+@pytest.mark.parametrize("unread", [("pd_gamma",), ("pd_beta",), ("pd_gamma", "pd_beta")], ids="+".join)
+@pytest.mark.parametrize("per_token", [False, True], ids=["per-batch", "per-token"])
+def test_a_wanted_gradient_that_has_no_memory_is_not_written(unread, per_token):
+    """GE passes a null address for an optional output that no node reads, whatever output_mask says."""
+    call = AdaCall((2, 5, 72), per_token=per_token, **AFFINE)
+    case = select_cases(["ada_layer_norm_grad"])[0]
+    args = call.backward_arguments()
+    inputs, attrs = args[: case.operator.input_count], args[case.operator.input_count :]
+    expected, outputs = case.operator.allocate(*args), case.operator.allocate(*args)
+    aclnn.run_on_sim("NkAdaLayerNormGrad", inputs, attrs, expected)
+
+    names = ("pd_x", "pd_scale", "pd_shift", "pd_gamma", "pd_beta")
+    given = [None if name in unread else output for name, output in zip(names, outputs, strict=True)]
+    aclnn.run_on_sim("NkAdaLayerNormGrad", inputs, attrs, given)
+    assert all(torch.equal(got, want) for got, want in zip(given, expected, strict=True) if got is not None)
+
+
+@pytest.mark.parametrize("gamma_wanted", [False, True])
+def test_a_static_graph_may_leave_out_pd_gamma_and_keep_pd_beta(gamma_wanted):
+    """Tiling then finds pd_beta at the index of pd_gamma."""
+    x, scale, rstd = ((2, 5, 72), BF16), ((2, 1, 72), BF16), ((2, 5, 1), F32)
+    gamma, beta = ((72,), F32), ((72,), F16)
+    call = (
+        "NkAdaLayerNormGrad",
+        [x, x, rstd, rstd, scale, gamma, beta],
+        [1.0, [True] * 3 + [gamma_wanted, True]],
+    )
+    plan = host.tile(*call, [x, scale, scale, None, beta], in_graph=True)
+    assert partition_of(plan) == partition_of(host.tile(*call))
