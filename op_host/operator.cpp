@@ -1,5 +1,6 @@
 #include "operator.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "tiling/platform/platform_ascendc.h"
@@ -33,6 +34,10 @@ Dims KnownDims(const char* name, const gert::StorageShape& shape) {
     for (const int64_t size : dims) {
         Require(size >= 0, name, " must have no negative size, got ", dims);
     }
+    // Counted without its empty axes, so that no product of some of the sizes can overflow in a planner.
+    Dims occupied = dims;
+    std::replace(occupied.begin(), occupied.end(), int64_t{0}, int64_t{1});
+    static_cast<void>(occupied.Elements());
     return dims;
 }
 

@@ -14,6 +14,12 @@ Array* CreateArray(const Element* values, uint64_t size) {
     return values == nullptr && size != 0 ? nullptr : new Array{std::vector<Element>(values, values + size)};
 }
 
+// Sizes are checked by the call that uses the tensor, which can say what is wrong with them.
+int64_t SaturatingProduct(int64_t first, int64_t second) {
+    int64_t product = 0;
+    return __builtin_mul_overflow(first, second, &product) ? INT64_MAX : product;
+}
+
 }  // namespace
 
 aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType,
@@ -32,10 +38,10 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     int64_t denseStride = 1;
     for (uint64_t axis = viewDimsNum; axis-- > 0;) {
         tensor->strides[axis] = stride != nullptr ? stride[axis] : denseStride;
-        denseStride *= viewDims[axis];
+        denseStride = SaturatingProduct(denseStride, viewDims[axis]);
     }
     for (uint64_t axis = 0; axis < storageDimsNum; ++axis) {
-        tensor->storageElements *= storageDims[axis];
+        tensor->storageElements = SaturatingProduct(tensor->storageElements, storageDims[axis]);
     }
     return tensor;
 }

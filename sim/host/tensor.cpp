@@ -1,5 +1,6 @@
 #include "tensor.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -61,11 +62,18 @@ void CheckTensor(const aclTensor& tensor, const std::string& name) {
                       name + " has the private format " + std::to_string(tensor.format) + "; expected ND");
     }
     int64_t last = tensor.offset;
+    int64_t bytes = ge::GetSizeByDataType(tensor.dtype);
     for (size_t axis = 0; axis < tensor.dims.size(); ++axis) {
         if (tensor.dims[axis] < 0 || tensor.strides[axis] < 0) {
             throw Failure(kInvalidParameter, name + " has a negative size or stride");
         }
-        last += (tensor.dims[axis] - 1) * tensor.strides[axis];
+        const int64_t size = std::max<int64_t>(tensor.dims[axis], 1);
+        int64_t reach = 0;
+        if (__builtin_mul_overflow(bytes, size, &bytes) ||
+            __builtin_mul_overflow(size - 1, tensor.strides[axis], &reach) ||
+            __builtin_add_overflow(last, reach, &last)) {
+            throw Failure(kInvalidParameter, name + " is too large for 64-bit offsets");
+        }
     }
     if (tensor.Elements() == 0) {
         return;
