@@ -1,6 +1,6 @@
 """Turns an Operator into a torch op with a fake kernel, autograd and torch.func support."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,11 @@ def register(operator: Operator) -> Operator:
     return operator
 
 
+def _any_requires_grad(tensors: Sequence[Tensor | None]) -> bool:
+    # torch._C has this too, but not in torch 2.7.
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
     # torch.library.register_autograd would give silent zero tangents under forward-mode AD.
     derivative = operator.derivative or _derivative_of_reference(operator)
@@ -83,7 +88,7 @@ def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
         run = operator.run if only_device_left else below_autograd
         if transforms_active():
             outputs = operator.run_reference(*args)
-        elif torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:input_count]):
+        elif torch.is_grad_enabled() and _any_requires_grad(args[:input_count]):
             outputs = function.apply(*args, run)
         else:
             outputs = run(*args)
