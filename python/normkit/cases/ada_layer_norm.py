@@ -77,7 +77,8 @@ class Site:
         x, scale, _, weight, bias, *_ = self.forward_args(sampler)
         variance, mean = torch.var_mean(x.double(), -1, correction=0, keepdim=True)
         centred = self.norm == "layer"
-        rstd = torch.rsqrt((variance if centred else variance + mean**2) + EPSILON).float()
+        spread = variance if centred else x.double().square().mean(-1, keepdim=True)
+        rstd = torch.rsqrt(spread + EPSILON).float()
         dy, mask = sampler.normal(dtype=self.out_dtype), [True, True, self.shift, True, True]
         return dy, x, rstd, mean.float() if centred else None, scale, weight, bias, 1.0, mask
 
