@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -name _native -prune -o \
                          \( -name '*.cpp' -o -name '*.h' \) -print)
 
-.PHONY: run test lint mutation format build installer clean
+.PHONY: run test lint mutation slow sanitize install-check format build installer clean
 
 run: build  ## forward and backward at Flux's size, on the simulator and the CPU
 	$(BIN)/python examples/flux_forward_backward.py
@@ -26,6 +26,15 @@ lint: build
 
 mutation: build  ## drop each sync of the kernels in turn; the simulator must notice
 	$(BIN)/python tests/sim/mutate_syncs.py
+
+slow: build  ## inputs of many gigabytes, and the wide random sweeps; needs 24 GiB
+	$(BIN)/python -m pytest -m slow -q --ignore tests/stress/test_install.py
+
+install-check: build  ## a wheel, an sdist and a git URL, each into a new environment; needs PyPI
+	$(BIN)/python -m pytest -m slow -q tests/stress/test_install.py
+
+sanitize: $(VENV)/.installed  ## the native code under AddressSanitizer and UBSan
+	tests/stress/sanitize.sh
 
 format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only .

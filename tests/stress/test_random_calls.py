@@ -1,0 +1,105 @@
+"""Every operator on every backend against float64, with drawn arguments and with awkward values."""
+
+import math
+import random
+
+import pytest
+import torch
+from random_calls import (
+    SOCS,
+    RepeatingSampler,
+    cases_of,
+    describe,
+    each_operator,
+    quick_and_wide,
+    random_arguments,
+    random_shape,
+)
+
+import normkit
+from normkit import aclnn
+from normkit.backend import BACKENDS
+from normkit.cases.case import Sampler
+from support import DTYPES, assert_errors_pass
+
+
+def check_on_every_backend(case, args, soc):
+    for backend in BACKENDS:
+        with normkit.use_backend(backend), aclnn.use_soc(soc):
+            outputs = case.run(args)
+        assert_errors_pass(case.errors(args, outputs), f"{case.name} on {backend}, {soc}: {describe(args)}")
+
+
+@each_operator
+@quick_and_wide(16, 300)
+def test_shapes_strides_dtypes_options_and_chips(operator, count):
+    rng = random.Random(f"{operator.name} {count}")
+    for _ in range(count):
+        case, shape = rng.choice(cases_of(operator)), random_shape(rng, 40_000)
+        # Over one or two columns a gradient is a single cancelling sum, with no magnitude to judge it by.
+        shape = (*shape[:-1], max(shape[-1], 3))
+        args = random_arguments(rng, case, RepeatingSampler(rng, shape, rng.choice(DTYPES)))
+        check_on_every_backend(case, args, rng.choice(list(SOCS)))
+
+
+def with_one(value):
+    return lambda values, rng, limits: values.put_(
+        torch.tensor(rng.randrange(values.numel())), torch.tensor(value)
+    )
+
+
+# Each stays where float32 can hold a row's sum of squares.
+AWKWARD_VALUES = {
+    "a NaN": with_one(math.nan),
+    "an infinity": with_one(math.inf),
+    "a negative infinity": with_one(-math.inf),
+    "an outlier": with_one(3e4),
+    "zeros": lambda values, rng, limits: values.zero_(),
+    "a constant": lambda values, rng, limits: values.fill_(1234.567),
+    "a large constant": lambda values, rng, limits: values.fill_(min(limits.max / 4, 1.2345e15)),
+    "a large mean": lambda values, rng, limits: values + 1e4,
+    "large": lambda values, rng, limits: values * min(limits.max / 32, 1e15),
+    "small": lambda values, rng, limits: values * limits.tiny * 100,
+    "subnormal": lambda values, rng, limits: values * limits.tiny / 16,
+}
+
+
+class AwkwardSampler(Sampler):
+    """One of the first tensors that it draws has awkward values."""
+
+    def __init__(self, rng, shape, dtype, spoil):
+        super().__init__(shape, dtype, rng.getrandbits(32))
+        self.rng, self.spoil, self.countdown = rng, spoil, rng.choice((1, 1, 2, 2, 3, 4))
+
+    def normal(self, shape=None, dtype=None, mean=0, std=1):
+        values, dtype = super().normal(shape, torch.float32, mean, std), dtype or self.dtype
+        self.countdown -= 1
+        return (self.spoil(values, self.rng, torch.finfo(dtype)) if self.countdown == 0 else values).to(dtype)
+
+
+@each_operator
+@quick_and_wide(1, 12)
+def test_awkward_values(operator, count):
+    rng = random.Random(f"{operator.name} {count}")
+    for name in [*AWKWARD_VALUES] * count:
+        # GatherStats gets sums of squares, so by contract its variance is lost beside a large mean.
+        if operator.name == "sync_batch_norm_gather_stats" and name not in list(AWKWARD_VALUES)[:3]:
+            continue
+        shape = rng.choice([(2, 5, 37), (2, 3, 700), (1, 2, 13000)])
+        case = rng.choice(cases_of(operator))
+        args = case.sample(AwkwardSampler(rng, shape, rng.choice(DTYPES), AWKWARD_VALUES[name]))
+        check_on_every_backend(case, args, "Ascend910B1")
+
+
+@each_operator
+@pytest.mark.filterwarnings("ignore:var_mean.*degrees of freedom")
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0), (0, 0, 0)], ids=str)
+def test_no_elements_give_finite_outputs_of_the_same_shapes_everywhere(operator, shape):
+    for case in cases_of(operator):
+        args = case.arguments(shape, torch.float16)
+        expected = operator.run_reference(*args)
+        for backend in BACKENDS:
+            with normkit.use_backend(backend):
+                outputs = case.run(args)
+            assert [(t.shape, t.dtype) for t in outputs] == [(t.shape, t.dtype) for t in expected]
+            assert all(output.isfinite().all() for output in outputs), f"{case.name} on {backend}"
