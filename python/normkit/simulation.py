@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normkit import aclnn
 from normkit.backend import use_backend
 
 DEFAULT_SOC = "Ascend910B1"
@@ -173,8 +174,6 @@ _open_runs: list[Run] = []
 
 
 def _call(function: str, *args: bytes | None) -> str | None:
-    from normkit import aclnn
-
     entry = getattr(aclnn.sim_library(), function)
     entry.restype = ctypes.c_char_p
     text: bytes | None = entry(*args)
@@ -206,21 +205,18 @@ def model_constants() -> list[dict[str, Any]]:
 @contextmanager
 def record(soc: str, settings: Mapping[str, float | str]) -> Iterator[Run]:
     """`simulate` with the simulator's own settings, as ASCSIM_SETTINGS names them."""
-    with use_backend("sim"):
-        from normkit import aclnn
-
-        with aclnn.use_soc(soc):
-            run = Run(soc, settings)
+    with use_backend("sim"), aclnn.use_soc(soc):
+        run = Run(soc, settings)
+        _collect()
+        _configure(run)
+        _call("ascsim_take_launches")
+        _open_runs.append(run)
+        try:
+            yield run
+        finally:
             _collect()
-            _configure(run)
-            _call("ascsim_take_launches")
-            _open_runs.append(run)
-            try:
-                yield run
-            finally:
-                _collect()
-                _open_runs.remove(run)
-                _configure(_open_runs[-1] if _open_runs else None)
+            _open_runs.remove(run)
+            _configure(_open_runs[-1] if _open_runs else None)
 
 
 @contextmanager

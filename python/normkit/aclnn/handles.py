@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normkit.aclnn.package import dtype_code
 
-_FORMAT_ND = 2
+FORMAT_ND = 2
 _SCALARS: dict[str, Any] = {"bool": c_bool, "int": c_int64, "float": c_double}
 _ARRAYS: dict[str, tuple[str, Any]] = {
     "listBool": ("BoolArray", c_bool),
@@ -57,7 +57,7 @@ class Handles:
             dtype_code(tensor.dtype),
             _int64s(tensor.stride()),
             c_int64(int(tensor.storage_offset())),
-            _FORMAT_ND,
+            FORMAT_ND,
             _int64s([storage.nbytes() // tensor.element_size()]),
             c_uint64(1),
             c_void_p(storage.data_ptr()),
@@ -66,7 +66,7 @@ class Handles:
     def description(self, shape: Sequence[int], dtype: torch.dtype) -> c_void_p:
         """A tensor with no memory, whose shape may be unknown in part."""
         dims = _int64s(shape), c_uint64(len(shape))
-        return self._create("Tensor", *dims, dtype_code(dtype), None, c_int64(0), _FORMAT_ND, *dims, None)
+        return self._create("Tensor", *dims, dtype_code(dtype), None, c_int64(0), FORMAT_ND, *dims, None)
 
     def attr(self, kind: str, value: Any) -> Any:
         if kind in _SCALARS:

@@ -15,10 +15,10 @@ from torch import Tensor
 from normkit import _startup
 from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import TILING_REFUSED, AclnnError, error_for
+from normkit.aclnn.handles import FORMAT_ND
 from normkit.aclnn.native_launcher import PRIVATE_FORMAT, CompileFailed, NativeLauncher, find_compiler
 from normkit.aclnn.package import Attr, Package
 
-_FORMAT_ND = 2
 # NCHW, NHWC, ND, NDHWC, NCDHW and NCL: those whose memory is just what the strides say.
 PLAIN_FORMATS = (0, 1, 2, 27, 30, 47)
 
@@ -32,6 +32,10 @@ def _acl() -> ctypes.CDLL:
     library = ctypes.CDLL("libascendcl.so")
     library.aclGetRecentErrMsg.restype = library.aclrtGetSocName.restype = ctypes.c_char_p
     return library
+
+
+def _soc() -> str:
+    return bytes(_acl().aclrtGetSocName() or b"an unknown chip").decode()
 
 
 @cache
@@ -64,7 +68,7 @@ def npu_status() -> str | None:
         if not _torch_npu().npu.is_available():
             return "torch_npu finds no NPU"
         package = npu_package()
-        soc = (_acl().aclrtGetSocName() or b"an unknown chip").decode()
+        soc = _soc()
         if _compute_unit(soc) not in package.compute_units:
             return f"this NPU is {soc}, and the kernels are built only for {', '.join(package.compute_units)}"
         _ = package.library
@@ -77,8 +81,7 @@ def npu_status() -> str | None:
 
 def npu_name() -> str:
     """The chip, for reports. It says so if the chip is the simulator, whose times are not an NPU's."""
-    soc = (_acl().aclrtGetSocName() or b"an unknown chip").decode()
-    return f"a virtual {soc}" if _startup.on_virtual_npu() else soc
+    return f"a virtual {_soc()}" if _startup.on_virtual_npu() else _soc()
 
 
 def _fail(status: int, what: str) -> Exception:
@@ -117,7 +120,7 @@ def _in_plain_format(tensor: Tensor | None) -> Tensor | None:
     torch_npu = _torch_npu()
     if tensor is None or int(torch_npu.get_npu_format(tensor)) in PLAIN_FORMATS:
         return tensor
-    converted: Tensor = torch_npu.npu_format_cast(tensor, _FORMAT_ND)
+    converted: Tensor = torch_npu.npu_format_cast(tensor, FORMAT_ND)
     return converted
 
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-PATH = Path(__file__).parents[1] / "_native" / "libnormkit_cpu.so"
+from normkit._startup import NATIVE
+
+PATH = NATIVE / "libnormkit_cpu.so"
 
 _MAX_AXES = 8
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}

@@ -57,6 +57,14 @@ def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], source
         raise ValueError(f"{name} must be {list(shape)} to match {source}, got {list(tensor.shape)}")
 
 
+def check_alike(**tensors: Tensor) -> None:
+    """All have the first one's shape and dtype."""
+    (source, first), *others = tensors.items()
+    for name, tensor in others:
+        check_shape(name, tensor, first.shape, source)
+        check_dtype(name, tensor, first.dtype)
+
+
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -18,11 +18,9 @@ def listed_axis(axes: Sequence[int]) -> int:
 def check_operands(axes_name: str, axes: Sequence[int], **tensors: Tensor) -> None:
     """The tensors have one shape and one dtype, and ``axes`` names one of their axes."""
     checks.check_floats(**tensors)
-    (first_name, first), *others = tensors.items()
+    first_name, first = next(iter(tensors.items()))
     checks.check_rank(first_name, first, 1)
-    for name, tensor in others:
-        checks.check_shape(name, tensor, first.shape, first_name)
-        checks.check_dtype(name, tensor, first.dtype)
+    checks.check_alike(**tensors)
     if len(axes) > 1:
         raise ValueError(f"{axes_name} must hold one axis, got {list(axes)}")
     checks.wrap_axis(axes_name, listed_axis(axes), first.dim())

@@ -11,14 +11,6 @@ from normkit.ops.operator import Operator, Outputs
 from normkit.ops.registration import register
 
 
-def _check_alike(**tensors: Tensor) -> None:
-    """All have the first one's shape and dtype."""
-    source, first = next(iter(tensors.items()))
-    for name, tensor in tensors.items():
-        checks.check_shape(name, tensor, first.shape, source)
-        checks.check_dtype(name, tensor, first.dtype)
-
-
 def _widened(*tensors: Tensor) -> list[Tensor]:
     dtype = checks.compute_dtype(*tensors)
     return [tensor.to(dtype) for tensor in tensors]
@@ -30,7 +22,7 @@ def _allocate_statistics(*args: Any) -> Outputs:
     if total_sum.dim() != 2:
         raise ValueError(f"total_sum must be [ranks, channels], got {list(total_sum.shape)}")
     ranks, channels = total_sum.shape
-    _check_alike(total_sum=total_sum, total_square_sum=total_square_sum)
+    checks.check_alike(total_sum=total_sum, total_square_sum=total_square_sum)
     checks.check_shape("sample_count", sample_count, (ranks,), "total_sum")
     checks.check_dtype("sample_count", sample_count, torch.int32)
     if sample_count.device != total_sum.device:
@@ -39,7 +31,7 @@ def _allocate_statistics(*args: Any) -> Outputs:
         )
     checks.check_shape("mean", mean, (channels,), "total_sum")
     checks.check_dtype("mean", mean, total_sum.dtype)
-    _check_alike(mean=mean, variance=variance)
+    checks.check_alike(mean=mean, variance=variance)
     if not -math.inf < momentum < math.inf:
         raise ValueError(f"momentum must be finite, got {momentum}")
     checks.check_epsilon("eps", eps)
@@ -67,7 +59,7 @@ def _allocate_sums(sum_dy: Tensor, sum_dy_dx_pad: Tensor, mean: Tensor, invert_s
     operands = {"sum_dy": sum_dy, "sum_dy_dx_pad": sum_dy_dx_pad, "mean": mean, "invert_std": invert_std}
     checks.check_floats(**operands)
     checks.check_rank("sum_dy", sum_dy, 1)
-    _check_alike(**operands)
+    checks.check_alike(**operands)
     return sum_dy.new_empty(sum_dy.shape), sum_dy.new_empty(sum_dy.shape)
 
 
@@ -103,14 +95,14 @@ def _check_elemt(grad_output: Tensor, save_input: Tensor, *per_channel: Tensor) 
     mean = per_channel[0]
     checks.check_floats(grad_output=grad_output, save_input=save_input, **vectors)
     checks.check_rank("grad_output", grad_output, 1)
-    _check_alike(grad_output=grad_output, save_input=save_input)
+    checks.check_alike(grad_output=grad_output, save_input=save_input)
     if not _is_per_channel(mean.shape, grad_output.shape):
         raise ValueError(
             f"mean must be as long as axis 1 of grad_output {list(grad_output.shape)}, or have that shape "
             f"with 1 on the axes before and after the channels, got {list(mean.shape)}"
         )
     checks.check_dtype("mean", mean, grad_output.dtype, torch.float32)
-    _check_alike(**vectors)
+    checks.check_alike(**vectors)
 
 
 def _allocate_grad_input(*operands: Tensor) -> Outputs:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.patching.expression import Expression
-from normkit.patching.modulation import KERNEL_DTYPES, fits_as_shift, fits_rows
+from normkit.patching.modulation import KERNEL_DTYPES, fits_as_shift, fits_rows, keeps_whole_rows
 from normkit.patching.sites import Ending
 from normkit.patching.torch_internals import map_instances, without_storage, without_subclass_overrides
 
@@ -130,7 +130,7 @@ def _next_step(func: Any, deferred: Any, other: Any) -> Tensor | None:
         return None
     so_far = deferred.expression
     x, scale = so_far.x, so_far.operands.get("scale")
-    if func is Tensor.__getitem__ and scale is None and _keeps_whole_rows(other, x):
+    if func is Tensor.__getitem__ and scale is None and keeps_whole_rows(other, x):
         return _defer_slice(deferred, other)
     if not is_ordinary(other):
         return None
@@ -147,10 +147,6 @@ def _next_step(func: Any, deferred: Any, other: Any) -> Tensor | None:
 
 def _advance(expression: Expression, reached: Ending) -> Tensor:
     return expression.run_fused() if expression.site.ending is reached else defer(expression)
-
-
-def _keeps_whole_rows(index: Any, x: Tensor) -> bool:
-    return isinstance(index, tuple) and len(index) < x.dim() and all(type(part) is slice for part in index)
 
 
 def _defer_slice(whole: Deferred, index: tuple[slice, ...]) -> Deferred:

@@ -14,7 +14,7 @@ from normkit.patching.graph_nodes import (
     exact_casts,
     operation,
 )
-from normkit.patching.modulation import fits_rows, has_kernel
+from normkit.patching.modulation import fits_rows, has_kernel, keeps_whole_rows
 from normkit.patching.torch_internals import traced_tensor, traced_value
 
 
@@ -108,7 +108,7 @@ def _step_after_norm(node: Node) -> Norm | None:
     """A cast, a slice of the rows, or the norm's weight or bias applied by hand."""
     if (source := cast_source(node)) is not None:
         return find_norm(source)
-    if operation(node) == "getitem" and _keeps_whole_rows(node):
+    if operation(node) == "getitem" and _slices_rows(node):
         norm = find_norm(node.args[0])
         if norm is not None and norm.rows is None:
             norm.rows = node
@@ -124,10 +124,9 @@ def _step_after_norm(node: Node) -> Norm | None:
     return None
 
 
-def _keeps_whole_rows(getitem: Node) -> bool:
+def _slices_rows(getitem: Node) -> bool:
     whole, index = traced_tensor(getitem.args[0]), getitem.args[1]
-    parts = index if isinstance(index, tuple) else (index,)
-    return whole is not None and len(parts) < whole.dim() and all(type(part) is slice for part in parts)
+    return whole is not None and keeps_whole_rows(index if isinstance(index, tuple) else (index,), whole)
 
 
 def _is_vector(node: object) -> bool:

@@ -15,6 +15,11 @@ def has_kernel(x: Tensor) -> bool:
     return x.dtype in KERNEL_DTYPES and x.device.type in ("cpu", "npu") and 2 <= x.dim() <= MAX_RANK
 
 
+def keeps_whole_rows(index: object, x: Tensor) -> bool:
+    """Whether the index is a tuple of slices that leaves x's last axis alone."""
+    return isinstance(index, tuple) and len(index) < x.dim() and all(type(part) is slice for part in index)
+
+
 def fits_rows(operand: Tensor, x: Tensor) -> bool:
     """Whether ``x * operand`` has x's shape, with a value for each column and a row a sample or token."""
     if operand.dtype not in KERNEL_DTYPES or operand.device != x.device or not 1 <= operand.dim() <= x.dim():
