@@ -1,7 +1,9 @@
 """Oracles and assertions that tests of every folder share."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -86,8 +88,18 @@ def same_bits(first, second):
     return all(torch.equal(as_bytes(a), as_bytes(b)) for a, b in zip(first, second, strict=True))
 
 
-def run_python(code, timeout=120):
-    """Run code in a fresh interpreter and return what it prints."""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout)
-    assert done.returncode == 0, done.stderr
+def run_interpreter(*arguments, env=None, timeout=None):
+    """Run a fresh interpreter, which must succeed, and return what it prints."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+def run_python(code, timeout=120):
+    return run_interpreter("-c", code, timeout=timeout)
+
+
+def environment_with_dev_programs():
+    """With cmake, clang-tidy and the like on PATH, though their virtual environment is not activated."""
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -3,13 +3,13 @@
 import json
 import re
 import runpy
-import subprocess
 import sys
 import traceback
 from functools import cached_property
 from pathlib import Path
 
 from normkit import virtual
+from support import run_interpreter
 
 TESTS = Path(__file__).resolve().parent
 RESULTS = "scenario results: "
@@ -28,15 +28,9 @@ def run_on_virtual_npu(*command, **settings):
 
     `settings` are soc, devices and environment variables. Falling back to the reference is an error.
     """
-    result = subprocess.run(
-        [sys.executable, "-m", "normkit.virtual", *map(str, command)],
-        env=virtual_environment(**settings),
-        capture_output=True,
-        text=True,
-        timeout=600,
+    return run_interpreter(
+        "-m", "normkit.virtual", *command, env=virtual_environment(**settings), timeout=600
     )
-    assert result.returncode == 0, f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}"
-    return result.stdout
 
 
 class Scenarios:

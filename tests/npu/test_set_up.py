@@ -1,10 +1,9 @@
 """Import order, and what a user is told when something is missing. Each case needs a process of its own."""
 
 import os
-import subprocess
-import sys
 
 from normkit._startup import AUTOLOAD, SIM_VENDOR
+from support import run_interpreter
 from virtual_npu import virtual_environment
 
 # No host operators here: only what torch_npu can do with the runtime alone, which is to copy.
@@ -17,11 +16,7 @@ NORMALISED = "[-1.3416, -0.4472, 0.4472, 1.3416]"
 
 
 def run_python(code, environment):
-    result = subprocess.run(
-        [sys.executable, "-c", NORMALISE + code], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return run_interpreter("-c", NORMALISE + code, env=environment)
 
 
 def test_normkit_may_be_imported_after_a_tensor_is_on_the_npu():

@@ -1,6 +1,5 @@
 """Kernel code that CANN's compiler would refuse is refused here, by the lint or by the headers."""
 
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from normkit.kernel_file import KernelFile
+from support import environment_with_dev_programs
 
 LINT = Path(__file__).parents[2] / "sim/lint/device_language.py"
 
@@ -64,9 +64,8 @@ RULES = [
 
 
 def lint(*paths):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = [sys.executable, LINT, *paths]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    return subprocess.run(command, capture_output=True, text=True, env=environment_with_dev_programs())
 
 
 def write(path, statements):

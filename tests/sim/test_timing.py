@@ -1,8 +1,6 @@
 """The cycle model, simulate() and `normkit profile`. Modelled times do not depend on the machine."""
 
 import json
-import subprocess
-import sys
 import threading
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -13,6 +11,7 @@ import torch
 import normkit
 from normkit.cli import main
 from normkit.simulation import model_constants
+from support import run_interpreter
 
 ROOT = Path(__file__).parents[2]
 CYCLES_PER_MICRO = 1850
@@ -42,12 +41,9 @@ def forward(rows=8, width=256):
 
 
 def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much():
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/calibration/run.py"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\n") == 28
-    assert done.stdout in (ROOT / "docs/cycle-model.md").read_text()
+    table = run_interpreter(ROOT / "benchmarks/calibration/run.py")
+    assert table.count("\n") == 28
+    assert table in (ROOT / "docs/cycle-model.md").read_text()
 
 
 def test_pipes_overlap_unless_a_flag_chains_them(cycles):

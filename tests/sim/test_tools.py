@@ -1,9 +1,6 @@
 """The example of another project's kernel, and the mutation run."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,15 +8,13 @@ import torch
 from mutate_syncs import Workload, catch, find_syncs
 
 from normkit.cases import select_cases
+from support import environment_with_dev_programs, run_interpreter
 
 HERE = Path(__file__).parent
 
 
 def run_script(path):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run([sys.executable, path], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return run_interpreter(path, env=environment_with_dev_programs())
 
 
 def test_another_op_project_builds_and_runs():

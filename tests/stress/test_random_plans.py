@@ -7,11 +7,11 @@ from collections import namedtuple
 
 import torch
 from random_calls import MAX_RANK, SOCS, each_operator, quick_and_wide, random_shape
-from tiling_structs import read_struct, stagings_in
 
 from normkit import aclnn
 from normkit.aclnn import host
 from support import DTYPES
+from tiling_structs import read_struct, stagings_in
 
 F32 = torch.float32
 UNIFIED_BUFFER_BYTES = 192 * 1024 - 256  # as CANN reports it

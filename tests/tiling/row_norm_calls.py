@@ -1,9 +1,8 @@
 """Calls of the row-norm operators that go straight to tiling or to the Ascend C kernels."""
 
-import struct
-from collections import namedtuple
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from normkit import aclnn
@@ -11,20 +10,17 @@ from normkit.aclnn import host
 from normkit.cases import select_cases
 from normkit.cases.ada_layer_norm import EPSILON
 from normkit.cases.case import Sampler
+from support import assert_errors_pass
+from tiling_structs import read_leading_struct
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SOCS = {"Ascend910B1": 48, "Ascend910B3": 40}
-
-# RowPartition, with which both tiling structs start.
-Partition = namedtuple(
-    "Partition",
-    "batches rows_per_batch batch_step row_step width period parts row_groups column_groups slice_width "
-    "slices_per_period slices slices_per_group tile_rows block_rows slots_per_tile block_slots",
-)
+both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 
 
 def partition_of(tiling):
-    return Partition(*struct.unpack_from("4q13I", tiling.data))
+    """Both tiling structs start with it."""
+    return read_leading_struct("RowPartition", tiling.data)
 
 
 def run_and_check(op_name, args):
@@ -33,8 +29,7 @@ def run_and_check(op_name, args):
     operator = case.operator
     outputs = operator.allocate(*args)
     aclnn.run_on_sim(operator.op_type, args[: operator.input_count], args[operator.input_count :], outputs)
-    failures = {name: error for name, error in case.errors(args, outputs).items() if not error.passed}
-    assert not failures, f"{op_name}: {failures}"
+    assert_errors_pass(case.errors(args, outputs), op_name)
 
 
 def statistics(x, first_axis, centred=True):

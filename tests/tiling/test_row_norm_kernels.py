@@ -12,6 +12,7 @@ from row_norm_calls import (
     SOCS,
     AdaCall,
     LayerNormCall,
+    both_directions,
     partition_of,
     random_ada_call,
     random_layer_norm_call,
@@ -20,14 +21,14 @@ from row_norm_calls import (
 from normkit import aclnn
 from normkit.aclnn import host
 from normkit.cases import select_cases
+from tiling_structs import fields_of
 
-both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 both_chips = pytest.mark.parametrize("soc", SOCS)
 AFFINE = {"weight": F32, "bias": F16}
 
 
 def unit_rows(plan):
-    return -(-plan.rows_per_batch // plan.parts)
+    return -(-plan.rowsPerBatch // plan.parts)
 
 
 # The call, the axis that grows, its range, and the choice that must differ between the two ends.
@@ -35,14 +36,14 @@ SWITCHES = {
     "slices": (AdaCall((1, 3, 0)), 2, 64, 20000, lambda plan: plan.slices > 1),
     "slices-fp32": (AdaCall((2, 2, 0), F32, F32, F32, **AFFINE), 2, 64, 20000, lambda plan: plan.slices > 1),
     "slices-per-token": (AdaCall((1, 3, 0), per_token=True, **AFFINE), 2, 64, 20000, lambda p: p.slices > 1),
-    "shared-rows": (AdaCall((0, 2, 12001), **AFFINE), 0, 1, 30, lambda plan: plan.column_groups > 1),
-    "slices-per-core": (AdaCall((12, 2, 0)), 2, 12000, 60000, lambda plan: plan.slices_per_group > 1),
+    "shared-rows": (AdaCall((0, 2, 12001), **AFFINE), 0, 1, 30, lambda plan: plan.columnGroups > 1),
+    "slices-per-core": (AdaCall((12, 2, 0)), 2, 12000, 60000, lambda plan: plan.slicesPerGroup > 1),
     "parts": (AdaCall((0, 40, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
-    "units-per-core": (AdaCall((0, 3, 40)), 0, 1, 100, lambda p: p.batches * p.parts > p.row_groups),
-    "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > plan.tile_rows),
-    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: plan.tile_rows >= 6),
-    "scalar-rows": (AdaCall((48, 0, 100)), 1, 2, 20, lambda plan: plan.tile_rows * 32 > plan.width),
-    "blocks-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.block_rows),
+    "units-per-core": (AdaCall((0, 3, 40)), 0, 1, 100, lambda p: p.batches * p.parts > p.rowGroups),
+    "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > plan.tileRows),
+    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: plan.tileRows >= 6),
+    "scalar-rows": (AdaCall((48, 0, 100)), 1, 2, 20, lambda plan: plan.tileRows * 32 > plan.width),
+    "blocks-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.blockRows),
 }
 
 
@@ -150,4 +151,4 @@ def test_a_static_graph_may_leave_out_pd_gamma_and_keep_pd_beta(gamma_wanted):
         [1.0, [True] * 3 + [gamma_wanted, True]],
     )
     plan = host.tile(*call, [x, scale, scale, None, beta], in_graph=True)
-    assert partition_of(plan) == partition_of(host.tile(*call))
+    assert fields_of(partition_of(plan)) == fields_of(partition_of(host.tile(*call)))

@@ -5,31 +5,30 @@ import random
 from dataclasses import replace
 
 import pytest
-from row_norm_calls import F32, SOCS, AdaCall, partition_of, random_ada_call
+from row_norm_calls import F32, SOCS, AdaCall, both_directions, partition_of, random_ada_call
 
 from normkit import aclnn
 
 SYSTEM_WORKSPACE = 16 << 20
 MAX_WIDTH = 1 << 26
-both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 
 
 def check_plan(call, tiling, cores):
     plan = partition_of(tiling)
-    assert plan.batches * plan.rows_per_batch == math.prod(call.shape[:-1])
+    assert plan.batches * plan.rowsPerBatch == math.prod(call.shape[:-1])
     assert plan.width == plan.period == call.shape[-1]
-    assert tiling.block_dim == plan.row_groups * plan.column_groups <= cores
-    assert 1 <= plan.parts <= plan.rows_per_batch
-    assert plan.row_groups <= plan.batches * plan.parts <= plan.batches + 8 * cores
-    assert (plan.slices - 1) * plan.slice_width < plan.width <= plan.slices * plan.slice_width
-    assert plan.column_groups == math.ceil(plan.slices / plan.slices_per_group)
-    assert 1 <= plan.tile_rows <= plan.slots_per_tile <= 255
-    assert plan.block_rows // plan.tile_rows * plan.slots_per_tile == plan.block_slots > 0
+    assert tiling.block_dim == plan.rowGroups * plan.columnGroups <= cores
+    assert 1 <= plan.parts <= plan.rowsPerBatch
+    assert plan.rowGroups <= plan.batches * plan.parts <= plan.batches + 8 * cores
+    assert (plan.slices - 1) * plan.sliceWidth < plan.width <= plan.slices * plan.sliceWidth
+    assert plan.columnGroups == math.ceil(plan.slices / plan.slicesPerGroup)
+    assert 1 <= plan.tileRows <= plan.slotsPerTile <= 255
+    assert plan.blockRows // plan.tileRows * plan.slotsPerTile == plan.blockSlots > 0
     assert tiling.key == 1 or plan.slices == 1
-    if plan.column_groups > 1:
+    if plan.columnGroups > 1:
         # Every core must reach the SyncAll exactly once.
-        assert plan.row_groups == plan.batches * plan.parts
-        assert plan.block_rows >= math.ceil(plan.rows_per_batch / plan.parts)
+        assert plan.rowGroups == plan.batches * plan.parts
+        assert plan.blockRows >= math.ceil(plan.rowsPerBatch / plan.parts)
         assert tiling.schedule_mode == 1
 
 
@@ -67,7 +66,7 @@ def test_real_sizes_use_every_core(shape, soc, cores, backward):
 @both_directions
 def test_a_few_wide_rows_are_shared_among_cores(backward):
     tiling = AdaCall((1, 2, 1 << 20)).tile(backward)
-    assert partition_of(tiling).column_groups >= 20
+    assert partition_of(tiling).columnGroups >= 20
     assert tiling.block_dim >= 40
 
 

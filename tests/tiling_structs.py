@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-KERNELS = Path(__file__).resolve().parents[2] / "op_kernel"
+KERNELS = Path(__file__).resolve().parents[1] / "op_kernel"
 SCALARS = {
     "bool": ctypes.c_bool,
     "float": ctypes.c_float,
@@ -37,6 +37,15 @@ def _ctype(name):
 def read_struct(name, data):
     assert ctypes.sizeof(_ctype(name)) == len(data), f"this is no {name}"
     return _ctype(name).from_buffer_copy(data)
+
+
+def read_leading_struct(name, data):
+    return _ctype(name).from_buffer_copy(data)
+
+
+def fields_of(struct):
+    """For comparing two structs, which ctypes does by identity."""
+    return {field: getattr(struct, field) for field, _ in struct._fields_}
 
 
 def stagings_in(struct):
