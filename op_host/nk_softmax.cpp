@@ -19,11 +19,11 @@ struct Member {
 };
 
 // clang-format off
-constexpr Member kSoftmaxV2       {kSoftmax,              "x",       nullptr,        "y",          "axes",  {1, 1, 2, 2, 2}};
-constexpr Member kLogSoftmaxV2    {kLogSoftmax,           "logits",  nullptr,        "logsoftmax", "axes",  {1, 2, 2, 2, 2}};
-constexpr Member kSoftmaxGradOp   {kSoftmaxGrad,          "softmax", "grad_softmax", "grad_x",     "axes",  {2, 2, 1, 2, 1}};
-constexpr Member kLogSoftmaxGradOp{kLogSoftmaxGrad,       "grad",    "x",            "y",          "axis",  {2, 2, 1, 3, 1}};
-constexpr Member kConfusionOp     {kConfusionSoftmaxGrad, "grad",    "x",            "y",          nullptr, {2, 2, 1, 1, 1}};
+constexpr Member kSoftmaxV2       {kSoftmax,              "x",       nullptr,        "y",          "axes",  {1, false, 2, 2}};
+constexpr Member kLogSoftmaxV2    {kLogSoftmax,           "logits",  nullptr,        "logsoftmax", "axes",  {1, true,  2, 2}};
+constexpr Member kSoftmaxGradOp   {kSoftmaxGrad,          "softmax", "grad_softmax", "grad_x",     "axes",  {2, true,  1, 2}};
+constexpr Member kLogSoftmaxGradOp{kLogSoftmaxGrad,       "grad",    "x",            "y",          "axis",  {2, false, 1, 3}};
+constexpr Member kConfusionOp     {kConfusionSoftmaxGrad, "grad",    "x",            "y",          nullptr, {2, false, 1, 1}};
 // clang-format on
 
 int64_t ListedAxis(const char* name, const Attributes& attrs) {

@@ -9,13 +9,12 @@ namespace nk {
 // A copy steps over one row of the axis, or over one of the inner elements, with a 32-bit count of bytes.
 constexpr int64_t kMaxSoftmaxStride = int64_t{1} << 29;
 
-// What a formula asks of the kernel. The counts of passes only rank plans.
+// What a formula asks of the kernel.
 struct SoftmaxNeeds {
     int64_t inputs;
-    int64_t workBuffers;
-    int64_t totalArrays;
-    double plainPasses;  // element-wise, in cycles for 64 lanes
-    double reductions;   // and as many broadcasts
+    bool usesTemporary;
+    int64_t totalArrays;  // each takes a reduction and a broadcast
+    double plainPasses;   // element-wise, in cycles for 64 lanes; it only ranks plans
 };
 
 struct SoftmaxProblem {

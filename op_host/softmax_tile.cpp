@@ -101,9 +101,9 @@ double VectorCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
                  kInstruction * Real(tile.lines / kTransposedLines);
     }
     const double once = Real(needs.inputs + 1) * stream + needs.plainPasses * repeats +
-                        needs.reductions * (AxisCycles(tile, extent) + 3 * Repeats(extent.results));
+                        Real(needs.totalArrays) * (AxisCycles(tile, extent) + 3 * Repeats(extent.results));
     return IsSliced(problem, tile)
-               ? 1.5 * once + 5 * needs.reductions * (kInstruction + Repeats(extent.results))
+               ? 1.5 * once + 5 * Real(needs.totalArrays) * (kInstruction + Repeats(extent.results))
                : once;
 }
 
@@ -150,15 +150,16 @@ SoftmaxLayout LayOut(const SoftmaxProblem& problem, const SoftmaxTile& tile, int
     UbAllocator ub;
     SoftmaxLayout layout{};
     layout.values = ub.Floats(lanes, BankHalf::kLow);
-    layout.other = ub.Floats(needs.workBuffers > 1 ? lanes : 0, BankHalf::kHigh);
+    layout.temporary = ub.Floats(needs.usesTemporary ? lanes : 0);
+    layout.other = ub.Floats(needs.inputs > 1 ? lanes : 0, BankHalf::kHigh);
     const int64_t table =
         tile.groups > 1 ? (needs.totalArrays * tile.groups + tile.groups / 2) * resultLanes : 0;
     const auto uncovered = table - static_cast<int64_t>(ub.Bytes() / sizeof(float));
     ub.Floats(std::max<int64_t>(uncovered, 0) + idleBytes / kBlockBytes * kBlockFloats);
     layout.out = ub.Stage(problem.out, lanes, 1);
-    // A forward's second buffer is only scratch, and idle during a transposition.
+    // The temporary is idle during a transposition.
     const bool converts = tile.lines > 1 && problem.in != ElementType::kFloat32;
-    layout.transposed = needs.workBuffers > needs.inputs ? layout.other : ub.Floats(converts ? lanes / 2 : 0);
+    layout.transposed = needs.usesTemporary ? layout.temporary : ub.Floats(converts ? lanes / 2 : 0);
     layout.otherIn = ub.Stage(needs.inputs > 1 ? problem.in : ElementType::kAbsent, lanes, 1);
     layout.valuesIn = ub.Stage(problem.in, lanes, 1);
     layout.partialResults = ub.Floats(IsNarrow(extent) ? resultLanes : 0);
@@ -208,7 +209,7 @@ double SketchCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
 
     // Nothing overlaps the first tile's load or the last one's store, and the rest overlaps imperfectly.
     const double exposed = std::min(vector, memory) * std::min(1.0, 1 / steps + 0.1);
-    const double table = Repeats(partition.groups * extent.results) * problem.needs.reductions;
+    const double table = Repeats(partition.groups * extent.results) * Real(problem.needs.totalArrays);
     const double exchange =
         partition.groups > 1 ? kSyncAllCycles + rounds * (3 * kCopyLatency + 12 * table) : 0;
     return std::max(vector, memory) + exposed + exchange;

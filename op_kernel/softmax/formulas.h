@@ -17,6 +17,7 @@ struct Work {
     const Piece& piece;
     const Floats& values;
     const Floats& other;
+    const Floats& temporary;
     bool isSlice;
 };
 
@@ -56,9 +57,9 @@ struct SoftmaxFormula {
         }
         Recall(work, totals);
         if constexpr (kLog) {
-            Exponentiate(work.other, work.values, work.piece.lanes);
+            Exponentiate(work.temporary, work.values, work.piece.lanes);
         }
-        work.ops.Reduce<Op::kAdd>(totals.sum, kLog ? work.other : work.values, work.piece);
+        work.ops.Reduce<Op::kAdd>(totals.sum, kLog ? work.temporary : work.values, work.piece);
     }
 
     __aicore__ static inline void Recall(const Work& work, const Totals& totals) {
@@ -114,25 +115,20 @@ struct GradientFormula {
 
     __aicore__ static inline void Finish(const Totals& /*totals*/, const Floats& /*spare*/,
                                          uint32_t /*lanes*/) {}
-
-    // values - other * sum
-    __aicore__ static inline void Apply(const Work& work, const Totals& totals) {
-        work.ops.Broadcast<Op::kMul>(work.other, totals.sum, work.piece);
-        Update<Op::kSub>(work.values, work.other, work.piece.lanes);
-    }
 };
 
-// g * s - s * sum(g * s), which needs a work buffer less than s * (g - sum(g * s)).
+// s * (g - sum(g * s)). Multiplied out it would need no temporary, and lose the gradient of a peaked row.
 struct SoftmaxGradFormula : GradientFormula {
     static constexpr bool kMeasuresOther = true;
     static constexpr bool kAppliesOther = true;
 
     __aicore__ static inline void Measure(const Work& work, const Totals& totals) {
-        Recall(work, totals);
-        work.ops.Reduce<Op::kAdd>(totals.sum, work.values, work.piece);
+        Compute<Op::kMul>(work.temporary, work.values, work.other, work.piece.lanes);
+        work.ops.Reduce<Op::kAdd>(totals.sum, work.temporary, work.piece);
     }
 
-    __aicore__ static inline void Recall(const Work& work, const Totals& /*totals*/) {
+    __aicore__ static inline void Apply(const Work& work, const Totals& totals) {
+        work.ops.Broadcast<Op::kSub>(work.values, totals.sum, work.piece);
         Update<Op::kMul>(work.values, work.other, work.piece.lanes);
     }
 };
@@ -148,7 +144,8 @@ struct LogSoftmaxGradFormula : GradientFormula {
 
     __aicore__ static inline void Apply(const Work& work, const Totals& totals) {
         Exponentiate(work.other, work.other, work.piece.lanes);
-        GradientFormula::Apply(work, totals);
+        work.ops.Broadcast<Op::kMul>(work.other, totals.sum, work.piece);
+        Update<Op::kSub>(work.values, work.other, work.piece.lanes);
     }
 };
 

@@ -32,6 +32,7 @@ public:
           table_(ub.FloatsAt(0)),
           values_(ub.FloatsAt(tiling.layout.values)),
           other_(ub.FloatsAt(tiling.layout.other)),
+          temporary_(ub.FloatsAt(tiling.layout.temporary)),
           spare_(ub.FloatsAt(tiling.layout.spare)),
           totals_{ub.FloatsAt(tiling.layout.totals), tiling.layout.resultLanes} {}
 
@@ -56,7 +57,7 @@ public:
                 nextPiece = schedule_.PieceOf(nextStep);
                 Prefetch(nextStep, nextPiece);
             }
-            Process(step, Work{ops_, piece, values_, other_, kSliced});
+            Process(step, Work{ops_, piece, values_, other_, temporary_, kSliced});
             step = nextStep;
             piece = nextPiece;
         }
@@ -64,7 +65,7 @@ public:
 
 private:
     // Slices are totalled this many at a time, so that rounding errors do not pile up along a long axis.
-    static constexpr int64_t kRecentSlices = 64;
+    static constexpr int64_t kRecentSlices = 16;
 
     __aicore__ static inline bool ReadsOther(const Step& step) {
         return (Formula::kMeasuresOther && step.measures) || (Formula::kAppliesOther && step.writes);
@@ -164,6 +165,7 @@ private:
     Floats table_;  // overlays the work buffers, which are idle between two steps; half an array is spare
     Floats values_;
     Floats other_;
+    Floats temporary_;
     Floats spare_;
     Totals totals_;
 };

@@ -100,7 +100,7 @@ private:
         return FitsStride(stride) ? Smaller(count, CeilDiv(lanes, kRepeatFloats)) : count;
     }
 
-    // dst = a op b, on `count` runs. No stride is longer than that of `a`.
+    // dst = a op b, on `count` runs. If the stride of `a` fits its field, so do the others.
     template <Op kOp>
     __aicore__ static inline void Combine(const Runs& dst, const Runs& a, const Runs& b, uint32_t count,
                                           uint32_t lanes) {

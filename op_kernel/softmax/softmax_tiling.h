@@ -69,6 +69,7 @@ struct Broadcasting {
 struct SoftmaxLayout {
     uint32_t values;
     uint32_t other;
+    uint32_t temporary;
     uint32_t transposed;  // a tile of 16-bit elements
     uint32_t totals;      // sets of totals, one after another
     uint32_t spare;

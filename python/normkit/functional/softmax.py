@@ -30,7 +30,7 @@ def _for_operator(x: Tensor, dim: int) -> tuple[Tensor, int]:
     """The operators take 1 to 8 axes, and PyTorch any number."""
     checks.check_is_tensor("x", x)
     checks.check_floats(x=x)
-    if isinstance(dim, bool) or not isinstance(dim, int | torch.SymInt):
+    if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt)):
         raise TypeError(f"dim must be an int, got {type(dim).__name__}")
     axis = checks.wrap_axis("dim", dim, max(x.dim(), 1))
     if 1 <= x.dim() <= checks.MAX_RANK:
