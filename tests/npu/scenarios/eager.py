@@ -117,6 +117,23 @@ def check_every_operator_gives_the_bits_of_the_simulator():
         )
 
 
+def check_softmax_trains_in_float32_under_autocast():
+    functions = {
+        "Softmax": (normkit.softmax, torch.softmax),
+        "LogSoftmax": (normkit.log_softmax, torch.log_softmax),
+    }
+    for name, (ours, theirs) in functions.items():
+        for dtype in (torch.float16, torch.bfloat16):
+            x, dy = torch.randn(5, 19, 3).to(dtype).requires_grad_(), torch.randn(5, 19, 3)
+            on_npu = x.detach().npu().requires_grad_()
+            with kernels_run(**{f"Nk{name}V2": 1, f"Nk{name}Grad": 1}), torch.autocast("npu", dtype):
+                y = ours(on_npu, 1)
+                y.backward(dy.npu())
+            expected = theirs(x.float(), 1)
+            expected.backward(dy)
+            torch.testing.assert_close([y.cpu(), on_npu.grad.cpu()], [expected, x.grad])
+
+
 def check_views_are_read_at_their_offsets():
     x, scale = torch.randn(9, 2, 40), torch.randn(2, 1).expand(2, 16)
     view = lambda tensor: tensor[1:, :, 3:35:2].transpose(0, 1)  # noqa: E731

@@ -131,6 +131,27 @@ extern "C" void Execute(GM_ADDR before, GM_ADDR after, GM_ADDR /*workspace*/, GM
     DataCopy(Global<uint8_t>(after), At<uint8_t>(0), kImageBytes);
 }
 
+// As Execute, for one TransDataTo5HD. The tiling data is the element size, the repeats, the two strides, and
+// the two lists in blocks.
+template <typename T>
+static void TransposeLists(const int32_t* field) {
+    LocalTensor<T> lists[2][NCHW_CONV_ADDR_LIST_SIZE];
+    for (int index = 0; index < 2 * NCHW_CONV_ADDR_LIST_SIZE; ++index) {
+        lists[index / NCHW_CONV_ADDR_LIST_SIZE][index % NCHW_CONV_ADDR_LIST_SIZE] =
+            At<T>(field[4 + index] * int64_t{32});
+    }
+    TransDataTo5HD(lists[0], lists[1], TransDataTo5HDParams(false, false, field[1], field[2], field[3]));
+}
+
+extern "C" void Transpose(GM_ADDR before, GM_ADDR after, GM_ADDR /*workspace*/, GM_ADDR tiling) {
+    const auto* field = reinterpret_cast<const int32_t*>(tiling);
+    DataCopy(At<uint8_t>(0), Global<uint8_t>(before), kImageBytes);
+    PipeBarrier<PIPE_ALL>();
+    field[0] == 2 ? TransposeLists<half>(field) : TransposeLists<float>(field);
+    PipeBarrier<PIPE_ALL>();
+    DataCopy(Global<uint8_t>(after), At<uint8_t>(0), kImageBytes);
+}
+
 // Pads bursts of `source` into 64 floats of -1, and stores those. The tiling data is bursts, floats in
 // each, the two gaps, isPad, and the left and right padding.
 extern "C" void Pad(GM_ADDR source, GM_ADDR padded, GM_ADDR /*workspace*/, GM_ADDR tiling) {
