@@ -74,13 +74,21 @@ NK_INLINE void ForwardRow(const ForwardRun& run, int64_t row) {
     WriteStatistic(run.rstd, row, rstd);
     WriteStatistic(run.variance, row, variance);
 
-    const auto roundedMean = static_cast<float>(mean);
-    const float remainder = static_cast<float>(roundedMean - mean) * rstd;
-    const auto write = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-        const Step xHat = (Load(x + column, extent) - roundedMean) * rstd + remainder;
-        Store(out + column, xHat * Load(run.multiplier + column) + Load(run.addend + column), extent);
+    // x_hat = (x - pivot) * rstd + remainder. The nearest pivot makes a constant row exactly zero.
+    pivot = pivot == 0 ? 0 : static_cast<float>(mean);
+    const float remainder = static_cast<float>(pivot - mean) * rstd;
+    const auto write = [&](auto shifted) NK_INLINE_LAMBDA {
+        const auto writeStep = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+            const Step xHat = shifted(Load(x + column, extent)) * rstd + remainder;
+            Store(out + column, xHat * Load(run.multiplier + column) + Load(run.addend + column), extent);
+        };
+        ForEachStep(0, run.width, writeStep, prefetch);
     };
-    ForEachStep(0, run.width, write, prefetch);
+    if (pivot == 0) {
+        write([](Step values) NK_INLINE_LAMBDA { return values; });
+    } else {
+        write([&](Step values) NK_INLINE_LAMBDA { return values - pivot; });
+    }
 }
 
 template <class X, class Out>

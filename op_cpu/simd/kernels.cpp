@@ -48,9 +48,9 @@ void Backward(const BackwardRun& run) {
         const PairedOrder multiplier(run.multiplier, run.width);
         const PairedOrder sumDy(run.sumDy, run.width);
         const PairedOrder sumDyXHat(run.sumDyXHat, run.width);
-        BackwardRows<PairedBfloat16, PairedBfloat16>(run);
+        BackwardRows<PairedBfloat16, PairedBfloat16, true>(run);
     } else {
-        BackwardRows<X, Dy>(run);
+        BackwardRows<X, Dy, std::is_same_v<X, Float16> && std::is_same_v<Dy, Float16>>(run);
     }
 }
 

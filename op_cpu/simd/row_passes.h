@@ -29,8 +29,8 @@ template <class T>
 class Lookahead {
 public:
     // Narrow rows must look several rows ahead to cover the latency of memory.
-    NK_INLINE Lookahead(Rows rows, int64_t row, int64_t width)
-        : next_(RowAt<T>(rows, row + (width < 512 ? 16 : 1))) {}
+    NK_INLINE Lookahead(Rows rows, int64_t row, int64_t width, int64_t column = 0)
+        : next_(RowAt<T>(rows, row + (width < 512 ? 16 : 1)) + column) {}
 
     NK_INLINE void Advance() {
         constexpr int64_t kPerLine = 64 / sizeof(T);
