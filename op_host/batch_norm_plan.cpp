@@ -6,18 +6,16 @@
 namespace nk {
 namespace {
 
-// Tiles of this many elements start on 512 bytes in every dtype, where global memory is fastest.
-constexpr int64_t kTileStep = 256;
-constexpr int64_t kMostTileSteps = int64_t{kMaxRepeats} * kRepeatFloats / kTileStep;
+constexpr int64_t kMostTileSteps = int64_t{kMaxRepeats} * kRepeatFloats / kCopyStep;
 
 // The tiling with the longest tiles that fit, but no longer than it takes to use every core.
 template <class MakeTiling>
 auto WithLongestTiles(int64_t elements, const Chip& chip, const MakeTiling& make) {
-    const int64_t most = std::clamp<int64_t>(CeilDiv64(elements, chip.cores * kTileStep), 1, kMostTileSteps);
+    const int64_t most = std::clamp<int64_t>(CeilDiv64(elements, chip.cores * kCopyStep), 1, kMostTileSteps);
     const auto fits = [&](int64_t steps) {
-        return make(steps * kTileStep).totalBytes <= chip.unifiedBufferBytes;
+        return make(steps * kCopyStep).totalBytes <= chip.unifiedBufferBytes;
     };
-    return make(LargestFitting(most, fits) * kTileStep);
+    return make(LargestFitting(most, fits) * kCopyStep);
 }
 
 template <class Tiling>
@@ -33,7 +31,7 @@ int64_t EvenPart(int64_t total, int64_t most, int64_t step) {
 
 int64_t SliceChannels(const BackwardElemtProblem& problem, int64_t lanes) {
     if (problem.plane == 1) {
-        return EvenPart(problem.channels, lanes, kTileStep);
+        return EvenPart(problem.channels, lanes, kCopyStep);
     }
     // Spreading takes one repeat for each factor of each group of channels.
     constexpr int64_t kMostGroups = kMaxRepeats / kChannelFactors;
@@ -66,7 +64,7 @@ ChannelPartition Partition(const BackwardElemtProblem& problem, int64_t sliceCha
     partition.rowElements = joinedRows * problem.channels * problem.plane;
     partition.sliceElements = joinedRows * sliceChannels * problem.plane;
     partition.sliceChannels = static_cast<uint32_t>(sliceChannels);
-    partition.tileElements = static_cast<uint32_t>(EvenPart(partition.sliceElements, lanes, kTileStep));
+    partition.tileElements = static_cast<uint32_t>(EvenPart(partition.sliceElements, lanes, kCopyStep));
     partition.pieces = CeilDiv64(partition.sliceElements, partition.tileElements);
     partition.tiles = CeilDiv64(problem.channels, sliceChannels) * partition.rows * partition.pieces;
     return partition;
@@ -183,7 +181,7 @@ Plan<BackwardElemtTiling> PlanBackwardElemt(const BackwardElemtProblem& problem,
     const int64_t elements = problem.rows * problem.channels * problem.plane;
     if (elements == 0) {
         BackwardElemtTiling idle =
-            TileBackwardElemt({1, 1, 1, problem.dataType, problem.vectorType}, kTileStep);
+            TileBackwardElemt({1, 1, 1, problem.dataType, problem.vectorType}, kCopyStep);
         idle.partition.tiles = 0;
         return Launch(idle, 0, chip);
     }

@@ -21,6 +21,13 @@ struct Plan {
     bool synchronisesCores;
 };
 
+// Runs of this many elements start on 512 bytes in every dtype, where copies are fastest.
+constexpr int64_t kCopyStep = 256;
+
+constexpr double Real(int64_t value) {
+    return static_cast<double>(value);
+}
+
 constexpr int64_t CeilDiv64(int64_t value, int64_t divisor) {
     return (value + divisor - 1) / divisor;
 }

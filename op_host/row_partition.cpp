@@ -25,8 +25,6 @@ constexpr int64_t kLeastTilesPerBlock = 4;
 constexpr int64_t kMaxExchangedSlots = 512;
 // Each unit leaves a row of partial sums. This bounds them by cores and batches, whatever the row count.
 constexpr int64_t kExtraUnitsPerCore = 8;
-// Slices of this many columns start on 512 bytes, where copies are fastest.
-constexpr int64_t kSliceStep = 256;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
@@ -52,10 +50,6 @@ struct Candidate {
     TileShape tile{};
     double cycles = kNever;
 };
-
-double Real(int64_t value) {
-    return static_cast<double>(value);
-}
 
 Candidate Faster(const Candidate& a, const Candidate& b) {
     return b.cycles < a.cycles ? b : a;
@@ -106,7 +100,7 @@ private:
         const int64_t fewest = periods * CeilDiv64(geometry_.period, widest);
         const int64_t wanted = CeilDiv64(RoundUp64(fewest, groups), periods);
         const int64_t width =
-            std::min(RoundUp64(CeilDiv64(geometry_.period, wanted), kSliceStep), geometry_.period);
+            std::min(RoundUp64(CeilDiv64(geometry_.period, wanted), kCopyStep), geometry_.period);
         const int64_t slicesPerPeriod = CeilDiv64(geometry_.period, width);
         const int64_t slices = periods * slicesPerPeriod;
         const int64_t slicesPerGroup = CeilDiv64(slices, groups);
@@ -115,7 +109,7 @@ private:
     }
 
     int64_t WidestSlice(bool sliced) const {
-        const int64_t step = sliced ? kSliceStep : kRepeatFloats;
+        const int64_t step = sliced ? kCopyStep : kRepeatFloats;
         const int64_t blockSlots = sliced ? kMaxExchangedSlots : kBlockSlots;
         const auto most = static_cast<int64_t>(chip_.unifiedBufferBytes / sizeof(float)) / step;
         return step * LargestFitting(most, [&](int64_t steps) {

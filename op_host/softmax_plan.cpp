@@ -9,8 +9,6 @@
 namespace nk {
 namespace {
 
-// Slices of this many elements start on 512 bytes, where copies are fastest.
-constexpr int64_t kSliceStep = 256;
 // Rows and inner axes from this length on copy and compute well as they are.
 constexpr int64_t kLongLine = 1024;
 // A core takes up to this many shares where cores share units. More even out the load, and each costs a
@@ -95,7 +93,7 @@ private:
     // Equal slices, as many for each group.
     void TryGroups(SoftmaxTile tile) {
         const bool byLine = tile.layout == AxisLayout::kAxisLines;
-        const int64_t step = tile.layout == AxisLayout::kRows ? kSliceStep : 1;
+        const int64_t step = tile.layout == AxisLayout::kRows ? kCopyStep : 1;
         const int64_t steps = byLine ? problem_.axis / tile.lines : CeilDiv64(problem_.axis, step);
         const int64_t most = LargestFitting(std::min<int64_t>(steps - 1, kLongLine), [&](int64_t count) {
             tile.rows = count * step;

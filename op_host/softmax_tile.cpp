@@ -63,10 +63,6 @@ constexpr double kCopyLatency = 540;
 constexpr double kSyncAllCycles = 1850;
 constexpr double kInstruction = 26;
 
-double Real(int64_t value) {
-    return static_cast<double>(value);
-}
-
 double Repeats(int64_t lanes) {
     return Real(CeilDiv64(lanes, kRepeatFloats));
 }
