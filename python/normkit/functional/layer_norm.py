@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from normkit.ops import checks
@@ -34,9 +33,8 @@ def layer_norm(
         rows = x.flatten(-axes).unsqueeze(0).flatten(0, -2)
         weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
         return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(x.shape)
-    # PyTorch's autocast runs layer_norm in float32 on these devices, and leaves it alone on the CPU.
-    if x.device.type in ("npu", "cuda") and torch.is_autocast_enabled(x.device.type):
-        x = x.to(checks.compute_dtype(x))
+    if checks.autocasts_to_float32(x):
+        x = checks.widened(x)
     return call(LAYER_NORM_V3, x, _for_operator(weight, x), _for_operator(bias, x), -axes, -axes, eps)
 
 

@@ -8,22 +8,23 @@ from torch import Tensor
 from normkit.ops import checks
 from normkit.ops.registration import call
 from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
-from normkit.ops.softmax_grad import widened
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """``exp(x) / sum(exp(x))`` along ``dim``, as ``torch.softmax`` gives it, infinities and NaN included."""
     operand, axis = _for_operator(x, dim)
-    widens = _autocasts(x)
+    widens = checks.autocasts_to_float32(x)
     if widens and x.dtype != torch.float16:
-        operand = widened(operand)
+        operand = checks.widened(operand)
     return _shaped_like(x, call(SOFTMAX_V2, operand, [axis], widens))
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     """``x - log(sum(exp(x)))`` along ``dim``, as ``torch.log_softmax`` gives it."""
     operand, axis = _for_operator(x, dim)
-    return _shaped_like(x, call(LOG_SOFTMAX_V2, widened(operand) if _autocasts(x) else operand, [axis]))
+    if checks.autocasts_to_float32(x):
+        operand = checks.widened(operand)
+    return _shaped_like(x, call(LOG_SOFTMAX_V2, operand, [axis]))
 
 
 def _for_operator(x: Tensor, dim: int) -> tuple[Tensor, int]:
@@ -41,8 +42,3 @@ def _for_operator(x: Tensor, dim: int) -> tuple[Tensor, int]:
 
 def _shaped_like(x: Tensor, result: Tensor) -> Tensor:
     return result if result.dim() == x.dim() else result.view(x.shape)
-
-
-def _autocasts(x: Tensor) -> bool:
-    """PyTorch's autocast gives a float32 softmax on these devices, and leaves it alone on the CPU."""
-    return x.device.type in ("npu", "cuda") and torch.is_autocast_enabled(x.device.type)

@@ -95,6 +95,15 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_dtype(tensor))
+
+
+def autocasts_to_float32(x: Tensor) -> bool:
+    """PyTorch's autocast runs layer_norm and softmax in float32 on these devices, but not on the CPU."""
+    return x.device.type in ("npu", "cuda") and torch.is_autocast_enabled(x.device.type)
+
+
 def dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised contiguous tensor of the same shape, in half the time of ``new_empty``."""
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.ops.checks import widened
 from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
 from normkit.ops.registration import register
-from normkit.ops.softmax_grad import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD, check_operands, listed_axis, widened
+from normkit.ops.softmax_grad import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD, check_operands, listed_axis
 
 
 def _allocate_softmax(x: Tensor, axes: Sequence[int], half_to_float: bool) -> Outputs:

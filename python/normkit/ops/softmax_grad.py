@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit.ops import checks
+from normkit.ops.checks import widened
 from normkit.ops.operator import Operator, Outputs
 from normkit.ops.registration import register
 
@@ -24,10 +25,6 @@ def check_operands(axes_name: str, axes: Sequence[int], **tensors: Tensor) -> No
     if len(axes) > 1:
         raise ValueError(f"{axes_name} must hold one axis, got {list(axes)}")
     checks.wrap_axis(axes_name, listed_axis(axes), first.dim())
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(checks.compute_dtype(tensor))
 
 
 def _allocate_softmax_grad(softmax: Tensor, grad_softmax: Tensor, axes: Sequence[int]) -> Outputs:
