@@ -1,22 +1,18 @@
 """Calls of the softmax family on [slabs, axis, inner], and the plans that tiling makes for them."""
 
 import math
-import struct
-from collections import namedtuple
 
 import torch
 
 from normkit.aclnn import host
 from normkit.cases import select_cases
+from tiling_structs import read_leading_struct
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 FORWARDS = ("softmax_v2", "log_softmax_v2")
 GRADIENTS = ("softmax_grad", "log_softmax_grad")
 CONFUSION = "confusion_softmax_grad"
 LAYOUTS = ("rows", "columns", "slab lines", "axis lines")
-
-Cut = namedtuple("Cut", "length pieces step lines")
-Partition = namedtuple("Partition", "runs slabs axis columns shares groups cores lines layout")
 
 
 def case_of(op):
@@ -36,16 +32,16 @@ def tile(op, shape, dtype):
 
 def partition_of(tiling):
     """SoftmaxPartition, with which the tiling data starts."""
-    runs, *fields, layout = struct.unpack_from("q" + "2q2I" * 3 + "q3IB", tiling.data)
-    return Partition(runs, *(Cut(*fields[at : at + 4]) for at in (0, 4, 8)), *fields[12:], LAYOUTS[layout])
+    return read_leading_struct("SoftmaxPartition", tiling.data)
 
 
 def path_of(op, shape, dtype):
     """The layout, and whether the axis is whole, sliced, or shared by cores in one round or more."""
     plan = partition_of(tile(op, shape, dtype))
+    layout = LAYOUTS[plan.layout]
     if plan.groups > 1:
-        return plan.layout, "shared" if plan.shares == plan.cores else "shared in rounds"
-    return plan.layout, "sliced" if plan.axis.pieces > 1 else "whole"
+        return layout, "shared" if plan.shares == plan.cores else "shared in rounds"
+    return layout, "sliced" if plan.axis.pieces > 1 else "whole"
 
 
 def random_shape(rng, most_elements, longest=1 << 29):

@@ -114,7 +114,7 @@ def check_plan(op, shape, dtype, cores):
     assert tiling.schedule_mode == 1 or plan.groups == 1
     assert tiling.workspace_bytes - SYSTEM_WORKSPACE <= 8 << 20
     if math.prod(shape) >= 1 << 23:
-        assert plan.cores >= cores // 2, (op, shape, plan)
+        assert plan.cores >= cores // 2, (op, shape)
 
 
 @pytest.mark.parametrize(("soc", "cores"), [("Ascend910B1", 48), ("Ascend910B3", 40)])
