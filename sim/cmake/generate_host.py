@@ -108,7 +108,7 @@ def prototype(op: OpDef) -> str:
 
     lines = [f"REG_OP({op['type']})"]
     lines += [port("OPTIONAL_INPUT" if input_["optional"] else "INPUT", input_) for input_ in op["inputs"]]
-    lines += [port("OUTPUT", output) for output in op["outputs"]]  # a graph has no optional output
+    lines += [port("OUTPUT", output) for output in op["outputs"]]  # REG_OP has no optional output
     for attr in op["attrs"]:
         declared = f"{attr['name']}, {ATTR_KINDS[attr['kind']][1]}"
         default = json.dumps(attr["default"])

@@ -1,5 +1,7 @@
 #include "host_functions.h"
 
+#include <algorithm>
+
 #include "errors.h"
 #include "register/op_impl_registry.h"
 #include "tiling/platform/platform_ascendc.h"
@@ -109,6 +111,12 @@ void InferDataType(const OpRecord& op, Node& node) {
 }
 
 Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
+    if (node.inGraph) {
+        // Compiling for static shapes, GE leaves out an optional output that no node reads.
+        const auto absent = [](const Operand& output) { return !output.present; };
+        node.outputs.erase(std::remove_if(node.outputs.begin(), node.outputs.end(), absent),
+                           node.outputs.end());
+    }
     PlatformFacts facts{chip.vectorCores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
                         chip.unifiedBufferBytes - kReservedUnifiedBufferBytes, chip.l2Bytes};
     Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));

@@ -72,7 +72,7 @@ def test_reg_op_matches_the_op_def(operator, prototypes):
     definition, prototype = host.op_def(operator.op_type), prototypes[operator.op_type]
 
     def ports(op):
-        # A graph has no optional output.
+        # REG_OP has no optional output.
         inputs = [(port["name"], port["optional"], set(port["dtypes"])) for port in op["inputs"]]
         return inputs, [(port["name"], set(port["dtypes"])) for port in op["outputs"]]
 

@@ -19,7 +19,7 @@ struct PlatformFacts {
 namespace platform_ascendc {
 
 enum class CoreMemType { L2 = 4, UB = 5 };
-enum class SocVersion { ASCEND910 = 0, ASCEND910B = 1, ASCEND310P = 2, ASCEND310B = 3, ASCEND910_93 = 12 };
+enum class SocVersion { ASCEND910 = 0, ASCEND910B = 1, ASCEND310P = 2, ASCEND310B = 3, ASCEND910_93 };
 
 class PlatformAscendC {
 public:
