@@ -1,8 +1,8 @@
 """Drops each explicit sync of normkit's kernels in turn, and checks that the simulator notices.
 
 A dropped flag is still set and waited for but orders nothing, so the catch must be a real hazard and
-not an unpaired event. The exception is a flag whose partner was caught that way, such as one that only
-primes or drains a loop's flag: it may be removed outright. Exits 1 if a drop goes unnoticed, or if no
+not an unpaired event. The exception is a flag that only primes or drains a loop's flag: it is removed
+outright, provided that its partner was caught the strict way. Exits 1 if a drop goes unnoticed, or if no
 workload reaches a sync in the sources.
 """
 
@@ -34,7 +34,6 @@ SHAPES = (
     (2, 50, 30000),
     (2, 2, 700000),
 )
-QUICK_TRIES = 40
 
 
 class Workload(NamedTuple):
@@ -86,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
     names = parser.parse_args().cases
-    print("finding the syncs; the whole run takes a few minutes", file=sys.stderr)
+    print("finding the syncs; the whole run takes about a quarter of an hour", file=sys.stderr)
     reached, partners = find_syncs(
         Workload(case, shape, dtype)
         for case in select_cases(names)
@@ -96,19 +95,10 @@ def main():
         ]
     )
     print(f"dropping each of {len(reached)} syncs", file=sys.stderr)
-    # Small workloads first: a flag that only primes another would go through every large one in vain.
-    strict = {sync: catch(sync, workloads[:QUICK_TRIES]) for sync, workloads in sorted(reached.items())}
-
-    def has_caught_partner(sync):
-        return any(strict.get(partner) for partner in partners[sync])
-
-    # Flags with several partners go first: they are the loops' own, which vouch for the priming ones.
-    for sync in sorted(strict, key=lambda sync: -len(partners[sync])):
-        if strict[sync] is None and not has_caught_partner(sync):
-            strict[sync] = catch(sync, reached[sync][QUICK_TRIES:])
+    strict = {sync: catch(sync, workloads) for sync, workloads in sorted(reached.items())}
     missed = 0
     for sync, report in strict.items():
-        if report is None and has_caught_partner(sync):
+        if report is None and any(strict.get(partner) for partner in partners[sync]):
             report = catch(sync, reached[sync], outright=True)
         missed += report is None
         verdict = "NOT CAUGHT" if report is None else re.search(r": ([\w-]+) on core", report)[1]
