@@ -1,6 +1,7 @@
 """One Flux block and one Wan block at full width, patched against stock: step time and saved bytes.
 
 A step is a forward and a backward with every parameter trained. Results are compared before timing.
+On a CPU bfloat16 runs forward only, for its bytes: without instructions for it, a backward takes minutes.
 """
 
 import argparse
@@ -61,6 +62,7 @@ def millis_outside_matrices(step: Callable[[], object]) -> float:
 def compare(block: Block, rounds: int, device: torch.device) -> list[str]:
     module, inputs, forward = block
     leaves = [*inputs, *module.parameters()]
+    forward_only = device.type == "cpu" and inputs[0].dtype == torch.bfloat16
 
     def run(patched: bool) -> Tensor:
         # One block serves as both, since its weights take more than a gigabyte.
@@ -72,6 +74,8 @@ def compare(block: Block, rounds: int, device: torch.device) -> list[str]:
 
     def step(patched: bool) -> list[Tensor]:
         output = run(patched)
+        if forward_only:
+            return [output]
         return [output, *torch.autograd.grad(output, leaves, output.detach())[: len(inputs)]]
 
     tolerance = 1e-5 + 2 * torch.finfo(inputs[0].dtype).eps
@@ -82,6 +86,8 @@ def compare(block: Block, rounds: int, device: torch.device) -> list[str]:
 
     weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.dim() == 2)
     kept = [(saved_bytes(partial(run, patched)) - weights) / 2**20 for patched in (False, True)]
+    if forward_only:
+        return ["-", "-", "-", change(*kept)]
     steps = {"stock": partial(step, False), "patched": partial(step, True)}
     timings = list(time_interleaved(steps, rounds, torch.get_device_module(device).synchronize).values())
     spread = max(timing.spread for timing in timings)

@@ -30,19 +30,18 @@ def _distances(results, exact):
 
 
 def assert_same_in_float32(results, stock):
-    assert not {name: error for name, error in _distances(results, stock).items() if not error <= 2e-5}
+    wrong = {name: error for name, error in _distances(results, stock).items() if not error <= 2e-5}
+    assert not wrong, wrong
 
 
 def assert_as_accurate(results, stock, exact):
     """In 16 bits, patched and stock round differently, so both are measured against float32."""
-    assert {n: getattr(t, "dtype", None) for n, t in results.items()} == {
-        n: getattr(t, "dtype", None) for n, t in stock.items()
-    }
+    for name, value in stock.items():
+        assert value is None or results[name].dtype == value.dtype, name
     errors, stock_errors = _distances(results, exact), _distances(stock, exact)
     one_rounding = torch.finfo(torch.bfloat16).eps
-    assert not {
-        name: (error, stock_errors[name])
-        for name, error in errors.items()
-        if not error <= 3 * stock_errors[name] + one_rounding
-    }
-    assert sum(errors.values()) <= 1.25 * sum(stock_errors.values())
+    bounds = {name: 3 * error + one_rounding for name, error in stock_errors.items()}
+    wrong = {name: (error, bounds[name]) for name, error in errors.items() if not error <= bounds[name]}
+    assert not wrong, wrong
+    total, stock_total = sum(errors.values()), sum(stock_errors.values())
+    assert total <= 1.25 * stock_total, (total, stock_total)
