@@ -110,7 +110,7 @@ def main() -> None:
         "--tokens", type=int, default=128, help="image tokens; the text has an eighth as many"
     )
     parser.add_argument("--heads", type=int, help="instead of Flux's 24 and Wan's 40, each 128 wide")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if args.tokens < 8 or args.rounds < 1:
         parser.error("--tokens must be at least 8 and --rounds at least 1")

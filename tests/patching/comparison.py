@@ -19,10 +19,14 @@ def step(model, inputs, *, autocast=False, run=None):
 
 
 def _distances(results, exact):
-    """Each tensor's error relative to its own size, or to a typical one's if it is only rounding noise."""
+    """Each tensor's relative error.
+
+    The gradients of attention's query and key biases nearly cancel, so their own size is no yardstick:
+    the stock model's are off by a tenth in bfloat16. A share of the typical size is the least one used.
+    """
     assert {name for name in results if results[name] is None} == {n for n in exact if exact[n] is None}
     sizes = {name: value.float().norm() for name, value in exact.items() if value is not None}
-    floor = 0.02 * torch.stack(list(sizes.values())).median()
+    floor = 0.25 * torch.stack(list(sizes.values())).median()
     return {
         name: float((results[name].float() - exact[name].float()).norm() / max(size, floor))
         for name, size in sizes.items()
@@ -30,7 +34,7 @@ def _distances(results, exact):
 
 
 def assert_same_in_float32(results, stock):
-    wrong = {name: error for name, error in _distances(results, stock).items() if not error <= 2e-5}
+    wrong = {name: error for name, error in _distances(results, stock).items() if not error <= 1e-5}
     assert not wrong, wrong
 
 
