@@ -10,18 +10,28 @@ rm -rf "$copy/python" "$copy/tests"
 cp -a CMakeLists.txt LICENSE README.md pyproject.toml setup.py cmake op_* python sim tests "$copy"
 cd "$copy"
 
+# Optimising instrumented kernels takes minutes, and nearly all of the run time is the simulator's.
+cat > compile <<LAUNCHER
+#!/bin/sh
+unset LD_PRELOAD
+case \$PWD in */build/host/sim*) ;; *) set -- "\$@" -O0 ;; esac
+exec ${CMAKE_CXX_COMPILER_LAUNCHER:-} "\$@"
+LAUNCHER
+chmod +x compile
+
 compiler=${CXX:-g++}
 export PYTHONPATH=$copy/python
 # Python and torch leave memory allocated at exit; test_leaks.py looks for leaks instead.
-# The build's generators load the operators into a Python that has not preloaded the sanitizer.
-export ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 UBSAN_OPTIONS=print_stacktrace=1
+export ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
+# Python is not built with the sanitizer, whose runtime must load first and find __cxa_throw as it does.
+# The build needs this too: its generators load the stand-in runtime.
+LD_PRELOAD="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)"
+export LD_PRELOAD
 CXXFLAGS="-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1 -D_GLIBCXX_ASSERTIONS" \
-    env -u ASCEND_HOME_PATH python setup.py --quiet build_ext --inplace
+    CMAKE_CXX_COMPILER_LAUNCHER=$copy/compile env -u ASCEND_HOME_PATH python setup.py --quiet build_ext --inplace
 
 if [ $# = 0 ]; then
     set -- tests/stress/test_{aclnn_misuse,random_calls,random_plans,concurrency}.py \
         tests/ops/test_{ada_,}layer_norm.py tests/tiling tests/softmax/test_softmax_kernel.py tests/batch_norm
 fi
-# Python is not built with the sanitizer, whose runtime must load first and find __cxa_throw as it does.
-LD_PRELOAD="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)" \
-    exec python -m pytest -q --capture=sys "$@"
+exec python -m pytest -q --capture=sys "$@"
