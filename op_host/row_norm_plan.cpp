@@ -42,7 +42,8 @@ KernelCosts CostsOf(const RowNormProblem& problem) {
     const ParameterTypes& given = problem.parameters;
     const auto modulationBytes = static_cast<double>(BytesOf(given.scale) + BytesOf(given.shift));
     const bool perToken = IsPerToken(problem);
-    const bool centresTwice = problem.centred && problem.x == ElementType::kFloat32;
+    const bool centresTwice =
+        problem.centred && (problem.x == ElementType::kFloat32 || problem.out == ElementType::kFloat32);
     KernelCosts costs{};
     costs.perRepeat = 10.5 + (perToken ? 3 : 0) + (centresTwice ? 2.5 : 0);
     costs.perRow = centresTwice ? 72 : 48;

@@ -151,8 +151,8 @@ private:
         if (tiling_.centred) {
             SubtractMeans(tile, moments.pivot, moments.count);
             // A float32 sum of float32 values is rounded, which would turn a constant row into noise.
-            // Sums of 16-bit values have bits to spare.
-            if (tiling_.xType == ElementType::kFloat32) {
+            // Sums of 16-bit values have bits to spare, but a float32 output shows their mean's rounding.
+            if (tiling_.xType == ElementType::kFloat32 || tiling_.outType == ElementType::kFloat32) {
                 SubtractMeans(tile, moments.offset, moments.count);
             }
         }

@@ -22,7 +22,7 @@ assert normkit.__file__.startswith(sys.argv[1])
 x = torch.tensor([[3.0, -3, 3, -3]])
 for backend, device in (("cpu", "cpu"), ("sim", "cpu"), ("cpu", "npu")):
     with normkit.use_backend(backend):
-        assert normkit.layer_norm(x.to(device), 4, eps=0.0).cpu().tolist() == [[1, -1, 1, -1]]
+        torch.testing.assert_close(normkit.layer_norm(x.to(device), 4, eps=0.0).cpu(), x / 3)
 """
 
 

@@ -42,6 +42,13 @@ def test_shapes_strides_dtypes_options_and_chips(operator, count):
         check_on_every_backend(case, args, rng.choice(list(SOCS)))
 
 
+@pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_float32_output_does_not_show_the_rounding_of_the_mean(backend, x_dtype):
+    x = torch.tensor([[3, 3, 3 + 2 * torch.finfo(x_dtype).eps]], dtype=x_dtype)
+    out = normkit.ada_layer_norm(x, torch.zeros(3), eps=0.0, out_dtype=torch.float32)
+    torch.testing.assert_close(out, torch.tensor([[-1.0, -1, 2]]) / math.sqrt(2), rtol=1e-6, atol=0)
+
+
 def with_one(value):
     return lambda values, rng, limits: values.put_(
         torch.tensor(rng.randrange(values.numel())), torch.tensor(value)
