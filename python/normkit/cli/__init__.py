@@ -20,19 +20,23 @@ COMMANDS = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="normkit", description=normkit.__doc__)
     parser.add_argument("--version", action="version", version=f"normkit {normkit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {name: importlib.import_module(f"normkit.cli.{name}") for name in COMMANDS}
-    for name, module in modules.items():
+    for name in COMMANDS:
+        module = importlib.import_module(f"normkit.cli.{name}")
         description = module.__doc__ or name
-        module.add_arguments(
-            commands.add_parser(name, help=description.splitlines()[0], description=description)
-        )
-    args = parser.parse_args(argv)
+        command = commands.add_parser(name, help=description.splitlines()[0], description=description)
+        module.add_arguments(command)
+        command.set_defaults(run_command=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     try:
-        return int(modules[args.command].run(args))
+        return int(args.run_command(args))
     except UsageError as error:
         print(f"normkit {args.command}: {error}", file=sys.stderr)
         return 2
