@@ -18,7 +18,7 @@ constexpr double kSingleSlotSlowdown = 1.04;
 constexpr double kExposedShare = 0.15;
 
 // Whole blocks of per-row statistics, within an instruction's repeat count.
-constexpr int64_t kMaxTileRows = kMaxRepeats / kBlockFloats * kBlockFloats;
+constexpr int64_t kMaxTileRows = int64_t{kMaxRepeats} / kBlockFloats * kBlockFloats;
 // Each block of rows costs a round trip for its statistics, which take Unified Buffer from the tiles.
 constexpr int64_t kBlockSlots = 256;
 constexpr int64_t kLeastTilesPerBlock = 4;
