@@ -28,9 +28,8 @@ with tempfile.TemporaryDirectory() as dumps:
     config.debug.run_eagerly = "--run-eagerly" in sys.argv
     config.debug.graph_dump.type = "txt"  # only to show the nodes below
     config.debug.graph_dump.path = dumps
-    compiled = torch.compile(
-        modulate, backend=torchair.get_npu_backend(compiler_config=config), fullgraph=True
-    )
+    backend = torchair.get_npu_backend(compiler_config=config)
+    compiled = torch.compile(modulate, backend=backend, fullgraph=True)
 
     out = compiled(x, modulation)
     out.square().sum().backward()

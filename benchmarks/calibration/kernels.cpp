@@ -94,7 +94,8 @@ extern "C" __global__ __aicore__ void load(GM_ADDR x, GM_ADDR /*workspace*/, GM_
     GET_TILING_DATA_WITH_STRUCT(LoadTiling, plan, tiling);
     const uint32_t rows = plan.rows / static_cast<uint32_t>(GetBlockNum());
     const auto source = Global<half>(x, static_cast<uint64_t>(GetBlockIdx()) * rows * plan.columns);
-    const LocalTensor<half> landing(TPosition::VECIN, 0, plan.tileRows * plan.tileColumns);
+    const uint32_t tileElements = plan.tileRows * plan.tileColumns;
+    const LocalTensor<half> landing(TPosition::VECIN, 0, tileElements);
     const uint32_t width = plan.columns / plan.panels;
     for (uint32_t sweep = 0; sweep < plan.panels * plan.passes; ++sweep) {
         const uint32_t left = sweep / plan.passes * width;
