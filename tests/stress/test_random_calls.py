@@ -49,6 +49,12 @@ def test_a_float32_output_does_not_show_the_rounding_of_the_mean(backend, x_dtyp
     torch.testing.assert_close(out, torch.tensor([[-1.0, -1, 2]]) / math.sqrt(2), rtol=1e-6, atol=0)
 
 
+def test_the_gradient_of_a_large_constant_row(backend):
+    x = torch.full((1, 4), 1.2345e15, requires_grad=True)
+    normkit.layer_norm(x, 4, eps=1e-6).backward(torch.tensor([[0.0, 1, 1, 2]]))
+    torch.testing.assert_close(x.grad, torch.tensor([[-1000.0, 0, 0, 1000]]))
+
+
 def with_one(value):
     return lambda values, rng, limits: values.put_(
         torch.tensor(rng.randrange(values.numel())), torch.tensor(value)
@@ -71,6 +77,17 @@ AWKWARD_VALUES = {
 }
 
 
+def can_be_judged(operator_name, values_name):
+    if operator_name == "sync_batch_norm_gather_stats":
+        # It gets sums of squares, so by contract its variance is lost beside a large mean.
+        return values_name in ("a NaN", "an infinity", "a negative infinity")
+    if values_name == "a large constant":
+        # PyTorch's backward does not centre x first, so here it cancels to zero even in float64.
+        return "grad" not in operator_name
+    # This result is nothing but a cancelling sum, which leaves no magnitude to judge it by.
+    return (operator_name, values_name) != ("confusion_softmax_grad", "a constant")
+
+
 class AwkwardSampler(Sampler):
     """One of the first tensors that it draws has awkward values."""
 
@@ -89,8 +106,7 @@ class AwkwardSampler(Sampler):
 def test_awkward_values(operator, count):
     rng = random.Random(f"{operator.name} {count}")
     for name in [*AWKWARD_VALUES] * count:
-        # GatherStats gets sums of squares, so by contract its variance is lost beside a large mean.
-        if operator.name == "sync_batch_norm_gather_stats" and name not in list(AWKWARD_VALUES)[:3]:
+        if not can_be_judged(operator.name, name):
             continue
         shape = rng.choice([(2, 5, 37), (2, 3, 700), (1, 2, 13000)])
         case = rng.choice(cases_of(operator))
