@@ -122,11 +122,11 @@ private:
     }
 
     void WriteOrShare(const NkOperand& gradient, RowRange group, const RowGrid::Index& index, float* values) {
-        char* row = shared_.grid.GroupRow(gradient, index);
+        const Rows rows = shared_.grid.GroupRowsFrom(gradient, index);
         if (group.end - group.begin == shared_.grid.GroupRows()) {
-            shared_.kernels.narrow[gradient.dtype](values, row, width_);
+            shared_.kernels.narrow[gradient.dtype](values, rows, width_);
         } else {
-            shares_.push_back({row, gradient.dtype, values});
+            shares_.push_back({rows.data, gradient.dtype, values});
         }
     }
 
@@ -154,7 +154,7 @@ void AddShares(const KernelTable& kernels, const std::vector<Share>& shares, int
         for (++next; next != shares.end() && next->row == first->row; ++next) {
             std::transform(total, total + count, next->values + begin, total, std::plus<>());
         }
-        kernels.narrow[first->dtype](total, first->row + (begin * ElementBytes(first->dtype)), count);
+        kernels.narrow[first->dtype](total, {first->row + (begin * ElementBytes(first->dtype)), 0}, count);
     }
 }
 

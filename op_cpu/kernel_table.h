@@ -40,8 +40,9 @@ struct BackwardRun {
 struct KernelTable {
     void (*forward[kNkDtypeCount][kNkDtypeCount])(const ForwardRun&);    // By the dtypes of x and out.
     void (*backward[kNkDtypeCount][kNkDtypeCount])(const BackwardRun&);  // By the dtypes of x and dy.
-    void (*widen[kNkDtypeCount])(const void* from, float offset, float* to, int64_t width);
-    void (*narrow[kNkDtypeCount])(const float* from, void* to, int64_t width);
+    // These two convert the first of the rows, and prefetch the second.
+    void (*widen[kNkDtypeCount])(Rows from, float offset, float* to, int64_t width);
+    void (*narrow[kNkDtypeCount])(const float* from, Rows to, int64_t width);
     // to = a * b + c, where c may be null and `to` may be any of the three.
     void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, int64_t width);
 };

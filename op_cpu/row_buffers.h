@@ -37,7 +37,7 @@ public:
     WideParameter(const KernelTable& kernels, const NkOperand* operand, int64_t width)
         : present_(operand != nullptr), values_(present_ ? width : 0) {
         if (operand != nullptr) {
-            kernels.widen[operand->dtype](operand->data, 0, values_.Data(), width);
+            kernels.widen[operand->dtype]({static_cast<char*>(operand->data), 0}, 0, values_.Data(), width);
         }
     }
 
@@ -54,7 +54,7 @@ inline void WidenGroupRow(const KernelTable& kernels, const RowGrid& grid, const
     if (operand == nullptr) {
         std::fill_n(to, PaddedWidth(grid.Width()), static_cast<float>(offset));
     } else {
-        kernels.widen[operand->dtype](grid.GroupRow(*operand, index), static_cast<float>(offset), to,
+        kernels.widen[operand->dtype](grid.GroupRowsFrom(*operand, index), static_cast<float>(offset), to,
                                       grid.Width());
     }
 }

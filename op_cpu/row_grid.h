@@ -67,9 +67,10 @@ public:
                 operand->strides[runAxis_] * ElementBytes(operand->dtype)};
     }
 
-    // The row of a per-group operand, such as scale, that serves the row at `index`.
-    [[nodiscard]] char* GroupRow(const NkOperand& operand, const Index& index) const {
-        return Address(operand, index, problem_.groupAxes);
+    // The rows of a per-group operand, such as scale, from the one that serves the row at `index`.
+    [[nodiscard]] Rows GroupRowsFrom(const NkOperand& operand, const Index& index) const {
+        const int64_t pitch = problem_.groupAxes == 0 ? 0 : operand.strides[problem_.groupAxes - 1];
+        return {Address(operand, index, problem_.groupAxes), pitch * ElementBytes(operand.dtype)};
     }
 
     [[nodiscard]] RowRange RowsOf(int64_t part) const {

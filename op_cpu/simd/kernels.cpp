@@ -8,18 +8,29 @@ namespace normkit {
 namespace NK_TARGET {
 namespace {
 
+// Per-token modulation moves as many bytes through the two conversions as through the row kernels.
 template <class T>
-void WidenRow(const void* from, float offset, float* to, int64_t width) {
-    ForEachStep(0, width, [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-        Store(to + column, Inside(Load(static_cast<const T*>(from) + column, extent) + offset, extent));
-    });
+NK_INLINE auto PrefetcherOfNextRow(Rows rows, int64_t width) {
+    return [next = Lookahead<T>(rows, 0, width)]() mutable NK_INLINE_LAMBDA {
+        next.Advance();
+        next.Advance();
+    };
 }
 
 template <class T>
-void NarrowRow(const float* from, void* to, int64_t width) {
-    ForEachStep(0, width, [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-        Store(static_cast<T*>(to) + column, Load(from + column), extent);
-    });
+void WidenRow(Rows from, float offset, float* to, int64_t width) {
+    const auto widen = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+        Store(to + column, Inside(Load(RowAt<T>(from, 0) + column, extent) + offset, extent));
+    };
+    ForEachStep(0, width, widen, PrefetcherOfNextRow<T>(from, width));
+}
+
+template <class T>
+void NarrowRow(const float* from, Rows to, int64_t width) {
+    const auto narrow = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
+        Store(RowAt<T>(to, 0) + column, Load(from + column), extent);
+    };
+    ForEachStep(0, width, narrow, PrefetcherOfNextRow<T>(to, width));
 }
 
 void MultiplyAdd(const float* a, const float* b, const float* c, float* to, int64_t width) {
