@@ -59,8 +59,7 @@ def served_by(command):
         def call(kernel, problem, tensors):
             server.stdin.write(struct.pack("q", kernel.endswith("Grad")) + problem)
             storages = []
-            for tensor in tensors:
-                operand = library._pack_operand(tensor)
+            for operand, tensor in zip(library._pack_operands(tensors), tensors, strict=True):
                 if operand is None:
                     server.stdin.write(struct.pack("q", 0))
                     continue

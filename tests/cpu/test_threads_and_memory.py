@@ -99,6 +99,13 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
         )
 
 
+def test_a_freed_operand_is_not_taken_for_an_absent_one():
+    x, scale, shift, weight, _ = ada_inputs(2, 3, 8)
+    weight.untyped_storage().resize_(0)  # As FSDP leaves a parameter between its uses.
+    with pytest.raises(ValueError, match=r"storage of a tensor of shape \[8\] has been freed"):
+        normkit.ada_layer_norm(x, scale, shift, weight)
+
+
 def test_running_out_of_memory_is_an_exception():
     one = torch.ones(1, 1)
     with pytest.raises(MemoryError, match="no memory for their buffers"):

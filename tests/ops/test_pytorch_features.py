@@ -116,6 +116,16 @@ def test_torch_func(transform):
     torch.testing.assert_close(transform(both_norms)(*tensors), transform(both_formulas)(*tensors))
 
 
+def test_a_tensor_that_outlives_its_transform_keeps_its_gradient():
+    x, *rest = ada_inputs(2, 3, 4)
+    escaped = []
+    torch.func.grad(lambda t: escaped.append(t) or t.sum())(x.requires_grad_())
+    ours, plain = (
+        torch.autograd.grad(f(*escaped, *rest).sin().sum(), x) for f in (both_norms, both_formulas)
+    )
+    torch.testing.assert_close(ours, plain)
+
+
 def test_batched_backward():
     x, *rest = ada_inputs(2, 3, 4)
     jacobians = [

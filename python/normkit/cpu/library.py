@@ -95,27 +95,35 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _forced_isa = previous
 
 
-def _dense_rows(tensor: Tensor | None) -> Tensor | None:
-    """The tensor itself if its last axis is contiguous, else a copy."""
-    return tensor if tensor is None or tensor.stride()[-1] == 1 else tensor.contiguous()
-
-
 def advise_huge_pages(output: Tensor) -> None:
     if output.nbytes >= _HUGE_PAGE_BYTES and os.environ.get("NORMKIT_HUGE_PAGES") != "0":
         _load().NkCpuAdviseHugePages(output.data_ptr(), output.nbytes)
 
 
-def _pack_operand(tensor: Tensor | None) -> bytes | None:
-    if tensor is None or not tensor.numel():
-        return None
-    return _PACK_OPERAND[tensor.dim()](tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], *tensor.stride())
+def _pack_operands(tensors: list[Tensor | None]) -> list[bytes | None]:
+    """An NkOperand or null for each. The list keeps alive the copy of a tensor whose last axis is strided."""
+    operands: list[bytes | None] = [None] * len(tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor is None:
+            continue
+        address = tensor.data_ptr()
+        if not address:
+            if tensor.numel():
+                raise ValueError(f"the storage of a tensor of shape {list(tensor.shape)} has been freed")
+            continue
+        strides = tensor.stride()
+        if strides[-1] != 1 and tensor.shape[-1] != 1:
+            tensor = tensors[index] = tensor.contiguous()
+            address, strides = tensor.data_ptr(), tensor.stride()
+        operands[index] = _PACK_OPERAND[len(strides)](address, _DTYPE_CODES[tensor.dtype], *strides)
+    return operands
 
 
-def _call(kernel: str, problem: bytes, tensors: Sequence[Tensor | None]) -> object:
+def _call(kernel: str, problem: bytes, tensors: list[Tensor | None]) -> object:
     function = getattr(_load(), kernel)
     if _fork_helper is not None and torch.get_num_threads() > 1:
-        return _fork_helper.submit(function, problem, *map(_pack_operand, tensors)).result()
-    return function(problem, *map(_pack_operand, tensors))
+        return _fork_helper.submit(function, problem, *_pack_operands(tensors)).result()
+    return function(problem, *_pack_operands(tensors))
 
 
 def launch(
@@ -127,9 +135,12 @@ def launch(
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor | None],
 ) -> None:
-    """Run NkCpuRowNorm or NkCpuRowNormGrad. An operand that is None or empty is absent."""
-    threads = torch.get_num_threads()
-    isa = instruction_sets().index(instruction_set())
-    problem = _PACK_PROBLEM[len(shape)](isa, threads, len(shape), group_axes, epsilon, scale_offset, *shape)
-    if _call(kernel, problem, [*map(_dense_rows, inputs), *outputs]):
+    """Run NkCpuRowNorm or NkCpuRowNormGrad. An operand that is None or empty is absent.
+
+    The last axis of each output must be contiguous.
+    """
+    rank, threads = len(shape), torch.get_num_threads()
+    isa = instruction_sets().index(_forced_isa or _default_isa())
+    problem = _PACK_PROBLEM[rank](isa, threads, rank, group_axes, epsilon, scale_offset, *shape)
+    if _call(kernel, problem, [*inputs, *outputs]):
         raise MemoryError(f"normkit's CPU kernels have no memory for their buffers at shape {list(shape)}")

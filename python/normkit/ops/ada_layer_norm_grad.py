@@ -14,7 +14,7 @@ from normkit.ops.row_norm import affine, normalise_grad
 
 def is_modulation_shape(shape: torch.Size, x_shape: torch.Size) -> bool:
     """Whether the operators take a scale of this shape: [B..., H], [B..., 1, H] or x's own."""
-    batch, width = tuple(x_shape[:-2]), x_shape[-1]
+    *batch, _, width = x_shape
     if len(shape) != len(x_shape):
         return len(shape) == len(x_shape) - 1 and shape == (*batch, width)
     return shape == (*batch, 1, width) or shape == x_shape
@@ -56,8 +56,7 @@ def _allocate(
     checks.check_shape("gamma", gamma, (width,), "x")
     checks.check_shape("beta", beta, (width,), "x")
     checks.check_mask(output_mask, 5)
-    operands = zip((x, scale, scale, gamma, beta), output_mask, strict=True)
-    return tuple([checks.gradient_like(operand, wanted, x) for operand, wanted in operands])
+    return tuple(map(checks.gradient_like, (x, scale, scale, gamma, beta), output_mask, (x,) * 5))
 
 
 def _reference(

@@ -16,6 +16,7 @@ _LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyp
 # The dispatch keys that may follow autograd, and those among them that are just the device.
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 _DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
+_ONLY_DEVICE_LEFT: dict[int, bool] = {}
 
 
 def transforms_active() -> bool:
@@ -51,45 +52,57 @@ def register(operator: Operator) -> Operator:
 
 
 def _any_requires_grad(tensors: Sequence[Tensor | None]) -> bool:
-    # torch._C has this too, but not in torch 2.7.
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    # torch._C has this too, but not in torch 2.7. A generator would cost three times as much.
+    for tensor in tensors:  # noqa: SIM110
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
+
+
+def _only_device_left(keys: Any) -> bool:
+    """Whether no mode or tensor subclass is waiting to see a call that has these dispatch keys."""
+    bits = keys.raw_repr()
+    if bits not in _ONLY_DEVICE_LEFT:
+        _ONLY_DEVICE_LEFT[bits] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DEVICE_KEYS
+    return _ONLY_DEVICE_LEFT[bits]
 
 
 def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
     # torch.library.register_autograd would give silent zero tangents under forward-mode AD.
     derivative = operator.derivative or _derivative_of_reference(operator)
     overload, input_count, defaults = operator.overload, operator.input_count, operator.defaults
-    other_grads = (None,) * (len(defaults) - input_count + 1)
+    save, differentiate = derivative.save, derivative.backward
 
     def below_autograd(*args: Any) -> Outputs:
         with torch._C._AutoDispatchBelowAutograd():
             outputs = overload(*args)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
-    def forward(ctx: Any, *args: Any) -> Outputs:
-        run, args = args[-1], args[:-1]
+    def forward(ctx: Any, *inputs_and_call: Any) -> Outputs:
+        run, args = inputs_and_call[-1]
         outputs: Outputs = run(*args)
         ctx.set_materialize_grads(False)
-        derivative.save(ctx, outputs, *args)
+        save(ctx, outputs, *args)
         return outputs
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * input_count + other_grads
-        return (*derivative.backward(ctx, *grads), *other_grads)
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * (input_count + 1)
+        return (*differentiate(ctx, *grads), None)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.op_type, (torch.autograd.Function,), methods)
+    # Function.apply only adds support for torch.func, whose wrappers never get this far.
+    apply = super(torch.autograd.Function, function).apply
 
     def kernel(keys: Any, *args: Any) -> Tensor | Outputs:
         args += defaults[len(args) :]
-        # If no mode or tensor subclass is waiting to see the call, a second dispatch would only cost time.
-        only_device_left = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DEVICE_KEYS
-        run = operator.run if only_device_left else below_autograd
+        inputs = args[:input_count]
+        run = operator.run if _only_device_left(keys) else below_autograd
         if transforms_active():
             outputs = operator.run_reference(*args)
-        elif torch.is_grad_enabled() and _any_requires_grad(args[:input_count]):
-            outputs = function.apply(*args, run)
+        elif torch.is_grad_enabled() and _any_requires_grad(inputs):
+            outputs = apply(*inputs, (run, args))
         else:
             outputs = run(*args)
         return outputs if len(outputs) > 1 else outputs[0]
