@@ -2,6 +2,7 @@
 
 import json
 import math
+import math
 import subprocess
 import sys
 
@@ -123,6 +124,16 @@ def test_timing_gives_medians_of_interleaved_rounds(monkeypatch):
     timings = timing.time_interleaved({name: lambda name=name: contender(name) for name in costs}, rounds=5)
     assert timings == {"steady": timing.Timing(1e3, 0), "erratic": timing.Timing(3e3, 2 / 3)}
     assert all(set(order[i : i + 2]) == set(costs) for i in range(4, 14, 2))
+
+
+# The ranks are those of the usual tables of the sign test, two-sided at 5%.
+@pytest.mark.parametrize(
+    ("rounds", "low", "high"), [(5, 0, math.inf), (6, 1, 6), (9, 2, 8), (15, 4, 12), (20, 6, 15)]
+)
+def test_paired_ratios_have_the_sign_tests_interval(rounds, low, high):
+    drift = [2.0**round_ for round_ in range(rounds)]
+    slower = [ratio * base for ratio, base in zip(range(rounds, 0, -1), drift, strict=True)]
+    assert timing.paired_ratio(slower, drift) == ((rounds + 1) / 2, low, high)
 
 
 @pytest.mark.parametrize(

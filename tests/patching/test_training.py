@@ -81,7 +81,8 @@ def test_the_lora_example_learns(run_script, fused_calls):
 
 def test_the_benchmark_runs_and_patched_blocks_keep_fewer_bytes(run_script, monkeypatch):
     monkeypatch.setattr("normkit.benchmark.timing.keep_freed_memory", lambda: False)  # It cannot be undone.
-    printed = run_script("benchmarks/diffusers_blocks.py", "--heads=1", "--tokens=32", "--rounds=1")
+    sizes = "--heads=1", "--tokens=32", "--hollow-tokens=32"
+    printed = run_script("benchmarks/diffusers_blocks.py", *sizes, "--rounds=1")
     ratios = [float(ratio) for ratio in re.findall(r"\((\S+)x\)\s*$", printed, re.MULTILINE)]
-    assert len(ratios) == 4
+    assert len(ratios) == 8
     assert max(ratios) < 1

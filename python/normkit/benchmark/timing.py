@@ -5,8 +5,9 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 # A sample shorter than this is mostly the clock's and the scheduler's noise, so it repeats the call.
 _LEAST_SAMPLE_SECONDS = 0.005
@@ -25,7 +26,15 @@ def time_interleaved(
     rounds: int,
     synchronize: Callable[[], object] = lambda: None,
 ) -> dict[str, Timing]:
-    """Time each contender once a round, in a shuffled order, so that drift and caches favour none."""
+    """The median and the spread of each contender's ``sample_interleaved``."""
+    samples = sample_interleaved(contenders, rounds, synchronize)
+    return {name: _summarise(seconds) for name, seconds in samples.items()}
+
+
+def sample_interleaved(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, synchronize: Callable[[], object]
+) -> dict[str, list[float]]:
+    """Seconds for each contender once a round, in a shuffled order, so that drift and caches favour none."""
 
     def sample(name: str, calls: int) -> float:
         run = contenders[name]
@@ -45,7 +54,21 @@ def time_interleaved(
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
             samples[name].append(sample(name, calls[name]))
-    return {name: _summarise(seconds) for name, seconds in samples.items()}
+    return samples
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, float, float]:
+    """The median of the rounds' ratios, and the ends of its 95% confidence interval by the sign test.
+
+    A machine's speed drifts by more between rounds than within one, so pairs resolve what medians cannot.
+    Below six rounds no such interval exists, and its ends are 0 and infinity.
+    """
+    ratios = sorted(above / below for above, below in zip(numerators, denominators, strict=True))
+    count = len(ratios)
+    tails = accumulate(math.comb(count, fewer) for fewer in range(count))
+    rank = sum(40 * tail <= 2**count for tail in tails)
+    bounds = [0.0, *ratios, math.inf]
+    return statistics.median(ratios), bounds[rank], bounds[-1 - rank]
 
 
 def _summarise(seconds: list[float]) -> Timing:
