@@ -77,7 +77,7 @@ def plot(name: str, panels: dict[str, dict[str, list[float]]], label: str, colum
             axes.set_title(title)
             axes.spines[["top", "right"]].set_visible(False)
         all_axes[0].set_ylabel(label)
-        all_axes[0].legend(frameon=False)
+        all_axes[0].legend(frameon=False, loc="upper left")
         figure.savefig(ROOT / "docs/images" / name, metadata={"Date": None, "Creator": None})
 
 
