@@ -1,5 +1,6 @@
 """Patched models under the real torch_npu and torchair. test_training.py runs these on the virtual NPU."""
 
+import runpy
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,33 @@ def check_flux_takes_a_step():
 
 def check_wan_takes_a_step():
     train_one_step("wan")
+
+
+def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
+    """diffusers calls it on an NPU. The virtual one lacks it, so this stands in: x's dtype, rounded once."""
+
+    def npu_rms_norm(x, gamma, epsilon):
+        return (torch.rms_norm(x.float(), gamma.shape, gamma.float(), epsilon).to(x.dtype),)
+
+    family, dtypes = FAMILIES["lumina2"], []
+    model, inputs = family.model().to("npu"), family.inputs(device="npu")
+    model.layers[0].feed_forward.register_forward_pre_hook(lambda _, args: dtypes.append(args[0].dtype))
+    with mock.patch.object(torch_npu, "npu_rms_norm", npu_rms_norm):
+        exact = on_cpu(step(model, inputs))
+        with torch.autocast("npu", torch.bfloat16):
+            stock = on_cpu(step(model, inputs))
+        normkit.patch(model, strict=True)
+        with torch.autocast("npu", torch.bfloat16), launches() as operators:
+            assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
+    assert operators == both_ways(family.modulations)
+    assert dtypes[1:] == [torch.bfloat16] * 2
+
+
+def check_the_lora_example_runs():
+    example = Path(__file__).resolve().parents[2] / "examples/lora_finetune.py"
+    with mock.patch.object(sys, "argv", [str(example), "--device=npu", "--steps=1"]), launches() as operators:
+        runpy.run_path(str(example))
+    assert set(operators) == set(both_ways(1))
 
 
 def check_npu_autocast_gives_the_stock_dtypes():

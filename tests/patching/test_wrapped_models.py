@@ -8,7 +8,7 @@ from comparison import assert_same_in_float32, step
 from tiny_models import FAMILIES, predict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_module, distribute_tensor
 
 import normkit
 
@@ -56,6 +56,16 @@ def test_a_norm_sharded_by_itself_takes_the_plain_path(mesh, fused_calls):
     normkit.unpatch(model)
     torch.testing.assert_close(predict(model, COGVIDEO.inputs()), expected)
     assert len(fused_calls) == COGVIDEO.modulations - 1
+
+
+def test_a_dtensor_takes_the_plain_path(mesh, fused_calls):
+    block = FAMILIES["flux"].model().norm_out
+    inputs = torch.randn(2, 4, block.linear.in_features), torch.randn(2, block.linear.in_features)
+    expected = block(*inputs)
+    normkit.patch(block, strict=True)
+    output = distribute_module(block, mesh)(*(distribute_tensor(tensor, mesh) for tensor in inputs))
+    torch.testing.assert_close(output.full_tensor(), expected)
+    assert not fused_calls
 
 
 def test_ddp_under_compile_which_splits_the_graph_at_each_bucket(mesh, fused_calls, monkeypatch):

@@ -51,6 +51,11 @@ def _on_host(value: Any) -> Any:
         return torch.Generator().manual_seed(hash((value.initial_seed(), offset)) % 2**63)
     if not isinstance(value, Tensor) or value.device.type != "npu":
         return value
+    # A lazy conjugate or negation is a flag of the tensor, not part of its memory.
+    if value.is_conj():
+        return _on_host(value.conj()).conj()
+    if value.is_neg():
+        return torch._neg_view(_on_host(torch._neg_view(value)))
     if int(torch_npu.get_npu_format(value)) not in PLAIN_FORMATS:
         raise NotImplementedError("the virtual NPU cannot compute on a tensor that has a private format")
     storage = value.untyped_storage()

@@ -30,6 +30,10 @@ def gradient_of(function):
     return lambda x: torch.autograd.grad(function(x.requires_grad_()).square().sum(), x)
 
 
+def as_complex(x):
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+
+
 def convolve(x):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.GroupNorm(1, 2), nn.MaxPool2d(2))
@@ -45,6 +49,8 @@ PROGRAMS = [
     lambda x: torch.cat([x, torch.arange(8, device=x.device)[None]]).cumsum(0),
     lambda x: x * torch.tensor(2.0) + x.max().item(),
     lambda x: torch.zeros_like(x, device="cpu"),
+    lambda x: (as_complex(x).conj() @ as_complex(x), as_complex(x).conj().imag.clone()),
+    gradient_of(lambda x: torch.view_as_real(as_complex(x) * as_complex(x.detach().cos()))),
     gradient_of(convolve),
     gradient_of(lambda x: F.embedding(torch.tensor([1, 1, 3], device=x.device), x) @ x.t()),
     gradient_of(lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, attn_mask=x[:, :4] > -1)),
