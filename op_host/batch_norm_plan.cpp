@@ -108,7 +108,7 @@ BackwardElemtTiling TileBackwardElemt(const BackwardElemtProblem& problem, int64
     FactorPlan& factors = tiling.factors;
     factors = ShapeFactors(tiling.partition, problem.plane, joining);
 
-    const int64_t lanes = TilePitch(tiling.partition.tileElements);
+    const int64_t lanes = PitchFor(tiling.partition.tileElements);
     const int64_t spreadValues = problem.plane > 1 ? int64_t{kChannelFactors} * factors.channelPitch : 0;
     UbAllocator ub;
     tiling.deviation = ub.Floats(lanes, BankHalf::kLow);
@@ -118,7 +118,7 @@ BackwardElemtTiling TileBackwardElemt(const BackwardElemtProblem& problem, int64
     factors.factors = ub.Floats(factorLanes + kRepeatFloats, BankHalf::kHigh);
     factors.perChannel = spreadValues > 0 ? ub.Floats(spreadValues) : factors.factors;
     factors.channelBlocks = ub.Floats(spreadValues * kBlockFloats);
-    factors.landing = ub.Stage(problem.vectorType, kChannelVectors * TilePitch(channels), 1);
+    factors.landing = ub.Stage(problem.vectorType, kChannelVectors * PitchFor(channels), 1);
     tiling.x = ub.Stage(problem.dataType, lanes, kMaxStagingSlots);
     tiling.dy = ub.Stage(problem.dataType, lanes, kMaxStagingSlots);
     tiling.dx = ub.Stage(problem.dataType, lanes, kMaxStagingSlots);

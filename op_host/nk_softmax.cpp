@@ -19,11 +19,19 @@ struct Member {
 };
 
 // clang-format off
-constexpr Member kSoftmaxV2       {kSoftmax,              "x",       nullptr,        "y",          "axes",  {1, false, 2, 2}};
-constexpr Member kLogSoftmaxV2    {kLogSoftmax,           "logits",  nullptr,        "logsoftmax", "axes",  {1, true,  2, 2}};
-constexpr Member kSoftmaxGradOp   {kSoftmaxGrad,          "softmax", "grad_softmax", "grad_x",     "axes",  {2, true,  1, 2}};
-constexpr Member kLogSoftmaxGradOp{kLogSoftmaxGrad,       "grad",    "x",            "y",          "axis",  {2, false, 1, 3}};
-constexpr Member kConfusionOp     {kConfusionSoftmaxGrad, "grad",    "x",            "y",          nullptr, {2, false, 1, 1}};
+// Each must match its formula in op_kernel/softmax/formulas.h.
+//                                          inputs, temporary, total arrays, plain passes
+constexpr SoftmaxNeeds kSoftmaxNeeds       {1, false, kForwardTotalArrays,  2};
+constexpr SoftmaxNeeds kLogSoftmaxNeeds    {1, true,  kForwardTotalArrays,  2};
+constexpr SoftmaxNeeds kGradNeeds          {2, true,  kGradientTotalArrays, 2};
+constexpr SoftmaxNeeds kLogGradNeeds       {2, false, kGradientTotalArrays, 3};
+constexpr SoftmaxNeeds kConfusionGradNeeds {2, false, kGradientTotalArrays, 1};
+
+constexpr Member kSoftmaxOp       {kSoftmax,              "x",       nullptr,        "y",          "axes",  kSoftmaxNeeds};
+constexpr Member kLogSoftmaxOp    {kLogSoftmax,           "logits",  nullptr,        "logsoftmax", "axes",  kLogSoftmaxNeeds};
+constexpr Member kSoftmaxGradOp   {kSoftmaxGrad,          "softmax", "grad_softmax", "grad_x",     "axes",  kGradNeeds};
+constexpr Member kLogSoftmaxGradOp{kLogSoftmaxGrad,       "grad",    "x",            "y",          "axis",  kLogGradNeeds};
+constexpr Member kConfusionGradOp {kConfusionSoftmaxGrad, "grad",    "x",            "y",          nullptr, kConfusionGradNeeds};
 // clang-format on
 
 int64_t ListedAxis(const char* name, const Attributes& attrs) {
@@ -185,7 +193,7 @@ namespace ops {
 class NkSoftmaxV2 : public OpDef {
 public:
     explicit NkSoftmaxV2(const char* name) : OpDef(name) {
-        nk::softmax::DefineMember<nk::softmax::kSoftmaxV2>(*this, {{ge::DT_FLOAT16, ge::DT_FLOAT}});
+        nk::softmax::DefineMember<nk::softmax::kSoftmaxOp>(*this, {{ge::DT_FLOAT16, ge::DT_FLOAT}});
         Attr("half_to_float").AttrType(OPTIONAL).Bool(false);
     }
 };
@@ -194,7 +202,7 @@ OP_ADD(NkSoftmaxV2);
 class NkLogSoftmaxV2 : public OpDef {
 public:
     explicit NkLogSoftmaxV2(const char* name) : OpDef(name) {
-        nk::softmax::DefineMember<nk::softmax::kLogSoftmaxV2>(*this);
+        nk::softmax::DefineMember<nk::softmax::kLogSoftmaxOp>(*this);
     }
 };
 OP_ADD(NkLogSoftmaxV2);
@@ -218,7 +226,7 @@ OP_ADD(NkLogSoftmaxGrad);
 class NkConfusionSoftmaxGrad : public OpDef {
 public:
     explicit NkConfusionSoftmaxGrad(const char* name) : OpDef(name) {
-        nk::softmax::DefineMember<nk::softmax::kConfusionOp>(*this);
+        nk::softmax::DefineMember<nk::softmax::kConfusionGradOp>(*this);
     }
 };
 OP_ADD(NkConfusionSoftmaxGrad);

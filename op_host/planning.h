@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../op_kernel/common/tiling_types.h"
+#include "../op_kernel/common/pitch.h"
 
 namespace nk {
 
@@ -21,6 +21,8 @@ struct Plan {
     bool synchronisesCores;
 };
 
+constexpr int64_t kMaxBursts = 4095;  // of one copy
+
 // Runs of this many elements start on 512 bytes in every dtype, where copies are fastest.
 constexpr int64_t kCopyStep = 256;
 
@@ -28,17 +30,13 @@ constexpr double Real(int64_t value) {
     return static_cast<double>(value);
 }
 
-constexpr int64_t CeilDiv64(int64_t value, int64_t divisor) {
-    return (value + divisor - 1) / divisor;
+// Planners mix the widths of their operands.
+inline int64_t CeilDiv64(int64_t value, int64_t divisor) {
+    return CeilDiv(value, divisor);
 }
 
-constexpr int64_t RoundUp64(int64_t value, int64_t step) {
-    return CeilDiv64(value, step) * step;
-}
-
-// As the kernels' PitchFor.
-constexpr int64_t TilePitch(int64_t columns) {
-    return RoundUp64(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
+inline int64_t RoundUp64(int64_t value, int64_t step) {
+    return RoundUp(value, step);
 }
 
 constexpr bool Present(ElementType type) {

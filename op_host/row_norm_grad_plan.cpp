@@ -6,7 +6,6 @@
 namespace nk {
 namespace {
 
-constexpr int64_t kRowSumArrays = 2;
 constexpr ElementType kNone = ElementType::kAbsent;
 
 class GradPlanner {
@@ -53,7 +52,7 @@ public:
         tiling.productSumsAt = sumsDy_ ? partialSums : 0;
         tiling.exchangeAt = tiling.productSumsAt + (sumsProduct_ ? partialSums : 0);
         plan.workspaceBytes =
-            (tiling.exchangeAt + partition.rowGroups * kRowSumArrays * rows.tile.tableSlots) * sizeof(float);
+            (tiling.exchangeAt + kRowSumArrays * rows.tile.tableSlots * partition.rowGroups) * sizeof(float);
 
         tiling.xType = problem_.x;
         tiling.dyType = problem_.out;
@@ -120,7 +119,6 @@ private:
     // As many columns as give each core one tile, then as many batches as fit.
     PartialSumPlan PlanFinish(const RowPartition& partition, int64_t cores, UbAllocator& ub) const {
         constexpr int64_t kColumnStep = 32;  // 128 bytes, the shortest request to global memory
-        constexpr int64_t kMaxBursts = 4095;
         const auto fits = [&](int64_t batches, int64_t columns) {
             UbAllocator trial;
             LayOutFinish(partition, batches, columns, trial);
@@ -142,7 +140,7 @@ private:
 
     PartialSumPlan LayOutFinish(const RowPartition& partition, int64_t batches, int64_t columns,
                                 UbAllocator& ub) const {
-        const int64_t pitch = TilePitch(columns);
+        const int64_t pitch = PitchFor(columns);
         const int64_t lanes = batches * pitch;
         const bool wantsAffine = Present(wanted_.gamma) || Present(wanted_.beta);
         PartialSumPlan plan{};
@@ -159,7 +157,7 @@ private:
         plan.totals.copies = static_cast<uint32_t>(batches);
         plan.factors.copies = plan.totals.copies;
         if (!perToken_ && problem_.modulated) {
-            plan.landing = ub.Floats(2 * pitch);
+            plan.landing = ub.Floats(kFinishLandingRows * pitch);
             plan.factors.multiplier = ub.Floats(Present(given_.gamma) ? lanes : 0, BankHalf::kHigh);
             plan.factors.addend = ub.Floats(Present(given_.beta) ? lanes : 0, BankHalf::kHigh);
             plan.modulation = LayOutModulation(wantsAffine ? given_.scale : kNone, lanes, ub);

@@ -4,8 +4,6 @@
 namespace nk {
 namespace {
 
-constexpr int64_t kMomentArrays = 4;
-
 RowNormLayout LayOut(const RowNormProblem& problem, const TileShape& tile) {
     const bool perToken = IsPerToken(problem);
     const ParameterTypes& given = problem.parameters;
@@ -79,7 +77,7 @@ Plan<RowNormTiling> PlanRowNorm(const RowNormProblem& problem, const Chip& chip)
     tiling.inverseWidth = InverseWidth(problem.geometry);
     plan.cores = rows.partition.rowGroups * rows.partition.columnGroups;
     plan.key = rows.tile.sliced ? NK_KEY_SLICED_ROWS : NK_KEY_WHOLE_ROWS;
-    plan.workspaceBytes = rows.partition.rowGroups * kMomentArrays * rows.tile.tableSlots * sizeof(float);
+    plan.workspaceBytes = kMomentArrays * rows.tile.tableSlots * rows.partition.rowGroups * sizeof(float);
     plan.synchronisesCores = rows.partition.columnGroups > 1;
     return plan;
 }

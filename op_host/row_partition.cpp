@@ -173,7 +173,7 @@ private:
         const bool shared = split.columnGroups > 1;
         TileShape tile{};
         tile.rows = rows;
-        tile.pitch = TilePitch(split.sliceWidth);
+        tile.pitch = PitchFor(split.sliceWidth);
         tile.copies = CeilDiv64(rows, chunks.factors);
         tile.sumCopies = CeilDiv64(rows, chunks.sums);
         tile.slots = slots;

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "../op_kernel/softmax/slab_pitch.h"
+
 namespace nk {
 namespace {
 
-constexpr int64_t kMaxBursts = 4095;
 // SlabOps adds the rows of a tile one after another. This many keep the error of a sum under 4e-6.
 constexpr int64_t kMaxSerialRows = 128;
 
@@ -23,26 +24,21 @@ struct Extent {
 
 Extent ExtentOf(const SoftmaxProblem& problem, const SoftmaxTile& tile) {
     if (tile.layout == AxisLayout::kRows) {
-        return {tile.slabs, tile.rows, problem.axis, TilePitch(tile.rows), 0, tile.slabs};
+        return {tile.slabs, tile.rows, problem.axis, PitchFor(tile.rows), 0, tile.slabs};
     }
     if (tile.layout == AxisLayout::kColumns) {
-        const int64_t pitch = std::max<int64_t>(RoundUp64(tile.columns, kShortPitchStep), kRepeatFloats);
+        const int64_t pitch = ColumnsPitch(tile.columns);
         return {tile.slabs * tile.rows, tile.columns, problem.inner, pitch, pitch, tile.slabs * pitch};
     }
     const bool bySlabs = tile.layout == AxisLayout::kSlabLines;
     const int64_t length = tile.slabs * tile.rows * tile.columns;
     const int64_t slabPitch = tile.columns * tile.lines;
-    return {
-        tile.lines,
-        length,
-        bySlabs ? tile.slabs * problem.axis * tile.columns : length,
-        RoundUp64(length, kShortPitchStep) | kShortPitchStep,
-        slabPitch,
-        bySlabs ? tile.slabs * (slabPitch <= kRepeatFloats / 2 ? kRepeatFloats : slabPitch) : tile.columns};
+    return {tile.lines,        length,    bySlabs ? tile.slabs * problem.axis * tile.columns : length,
+            LinePitch(length), slabPitch, bySlabs ? tile.slabs * ResultPitch(slabPitch) : tile.columns};
 }
 
 bool IsNarrow(const Extent& extent) {
-    return extent.slabPitch > 0 && extent.slabPitch <= kRepeatFloats / 2;
+    return extent.slabPitch > 0 && extent.slabPitch <= kWidestNarrowPitch;
 }
 
 bool IsSliced(const SoftmaxProblem& problem, const SoftmaxTile& tile) {
@@ -137,8 +133,8 @@ SoftmaxLayout LayOut(const SoftmaxProblem& problem, const SoftmaxTile& tile, int
     const SoftmaxNeeds& needs = problem.needs;
     const Extent extent = ExtentOf(problem, tile);
     const int64_t lanes = extent.Lanes();
-    const int64_t resultLanes = tile.layout == AxisLayout::kRows ? TilePitch(extent.results)
-                                                                 : RoundUp64(extent.results, kBlockFloats);
+    const int64_t resultLanes =
+        tile.layout == AxisLayout::kRows ? PitchFor(extent.results) : RoundUp64(extent.results, kBlockFloats);
     const bool byLine = tile.layout == AxisLayout::kAxisLines;
 
     // What the work buffers are converted from or combined with comes last, to be in another 64 KiB. Idle

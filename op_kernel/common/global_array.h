@@ -20,10 +20,6 @@ __aicore__ inline uint32_t Lanes(const Tile& tile) {
     return tile.rows * tile.pitch;
 }
 
-__aicore__ inline uint32_t PitchFor(uint32_t columns) {
-    return RoundUp(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
-}
-
 __aicore__ inline Tile RowTile(int64_t offset, uint32_t columns) {
     return Tile{offset, columns, 1, columns, PitchFor(columns)};
 }

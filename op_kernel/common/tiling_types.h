@@ -12,11 +12,6 @@ constexpr uint32_t kRepeatFloats = 64;      // float32 lanes in one repeat of a 
 constexpr uint32_t kMaxRepeats = 255;       // the repeat count is an 8-bit field
 constexpr uint32_t kMaxStrideBlocks = 255;  // and so is a repeat stride
 
-// Rows of a tile start on a block in every element type. Long rows start on a repeat, so that one
-// instruction spans them all; short ones are not padded that far, as gaps would split their copies.
-constexpr uint32_t kShortPitchStep = 16;
-constexpr uint32_t kLongestShortRow = 512;
-
 // Element types travel in the tiling data. CANN builds one binary for all combinations that differ only
 // in optional operands, so a compile-time DTYPE_<ARG> can be wrong, and a type costs one branch a tile.
 enum class ElementType : uint8_t { kAbsent, kFloat32, kFloat16, kBfloat16 };

@@ -3,7 +3,7 @@
 #define NK_COMMON_VECTOR_OPS_H
 
 #include "kernel_operator.h"
-#include "tiling_types.h"
+#include "pitch.h"
 
 namespace nk {
 
@@ -14,15 +14,6 @@ using AscendC::HardEvent;
 template <class T>
 __aicore__ inline T Smaller(T a, T b) {
     return a < b ? a : b;
-}
-
-template <class T>
-__aicore__ inline T CeilDiv(T value, T divisor) {
-    return (value + divisor - 1) / divisor;
-}
-
-__aicore__ inline uint32_t RoundUp(uint32_t value, uint32_t step) {
-    return CeilDiv(value, step) * step;
 }
 
 // The device compiler has no conversion from an unsigned type to float.

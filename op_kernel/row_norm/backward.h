@@ -42,7 +42,7 @@ private:
         const TileWalk walk{Tile{slice.column, plan_.width, plan_.tileBatches, slice.columns, slice.pitch},
                             plan_.batches};
         modulation_.Start(walk);
-        affine_.Build(0, slice, BorrowedBuffers{landing_, 2, landing_});
+        affine_.Build(0, slice, BorrowedBuffers{landing_, kFinishLandingRows, landing_});
         totals_.Clear(slice.pitch);
         for (int64_t batch = 0; batch < plan_.batches; batch += plan_.tileBatches) {
             const Tile tile = TileAt(walk, batch);

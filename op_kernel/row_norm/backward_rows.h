@@ -105,8 +105,8 @@ private:
 
     __aicore__ inline void SumSlices(const Unit& unit, const RowRange& block, bool resume) {
         const uint32_t slots = tiling_.partition.blockSlots;
-        Fill(terms_.gradSums, 0.0F, 2 * slots);
-        Fill(sliceSums_, 0.0F, 2 * slots);
+        Fill(terms_.gradSums, 0.0F, kRowSumArrays * slots);
+        Fill(sliceSums_, 0.0F, kRowSumArrays * slots);
         for (uint32_t index = schedule_.FirstSlice(); index < schedule_.EndSlice(); ++index) {
             const Slice slice = schedule_.SliceAt(index);
             const TileWalk walk = schedule_.Walk(block, slice);
@@ -125,7 +125,7 @@ private:
                     SumGradRows(tile, sliceSums_[slot]);
                 }
             }
-            Update<Op::kAdd>(terms_.gradSums, sliceSums_, 2 * slots);
+            Update<Op::kAdd>(terms_.gradSums, sliceSums_, kRowSumArrays * slots);
             StoreColumnSums(unit, slice);
         }
     }
@@ -136,8 +136,8 @@ private:
         if (groups == 1) {
             return;
         }
-        schedule_.Exchange(workspace_, tiling_.exchangeAt, terms_.gradSums, 2, table_);
-        for (uint32_t array = 0; array < 2; ++array) {
+        schedule_.Exchange(workspace_, tiling_.exchangeAt, terms_.gradSums, kRowSumArrays, table_);
+        for (uint32_t array = 0; array < kRowSumArrays; ++array) {
             const Floats shares = table_[array * groups * slots];
             FoldRows<Op::kAdd>(shares, groups, slots);
             Assign(terms_.gradSums[array * slots], shares, slots);

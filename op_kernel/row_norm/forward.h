@@ -131,7 +131,7 @@ private:
         }
         const uint32_t groups = tiling_.partition.columnGroups;
         if (groups > 1) {
-            schedule_.Exchange(workspace_, 0, moments_.count, Moments::kArrays, table_);
+            schedule_.Exchange(workspace_, 0, moments_.count, kMomentArrays, table_);
             const Moments all(table_, groups * slots);
             all.Fold(groups, slots);
             moments_.CopyFrom(all, slots);

@@ -3,6 +3,7 @@
 #define NK_ROW_NORM_MOMENTS_H
 
 #include "../common/vector_ops.h"
+#include "row_norm_tiling.h"
 
 namespace nk {
 
@@ -10,8 +11,6 @@ namespace nk {
 // later slices are not rounded away against a large mean.
 class Moments {
 public:
-    static constexpr uint32_t kArrays = 4;
-
     __aicore__ inline Moments(const Floats& start, uint32_t stride)
         : count(start),
           pivot(start[stride]),
@@ -21,14 +20,14 @@ public:
 
     __aicore__ inline void Reset(uint32_t columns) const {
         Fill(count, CountAsFloat(columns), stride_);
-        Fill(pivot, 0.0F, (kArrays - 1) * stride_);
+        Fill(pivot, 0.0F, (kMomentArrays - 1) * stride_);
     }
 
     // The same arrays, from one lane on.
     __aicore__ inline Moments From(uint32_t lane) const { return Moments(count[lane], stride_); }
 
     __aicore__ inline void CopyFrom(const Moments& other, uint32_t lanes) const {
-        for (uint32_t array = 0; array < kArrays; ++array) {
+        for (uint32_t array = 0; array < kMomentArrays; ++array) {
             Assign(count[array * stride_], other.count[array * other.stride_], lanes);
         }
     }

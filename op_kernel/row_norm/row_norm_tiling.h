@@ -15,6 +15,10 @@ namespace nk {
 constexpr uint32_t kMaxScalarRows = 16;
 constexpr uint32_t kColumnsPerScalarRow = 32;
 
+constexpr uint32_t kMomentArrays = 4;       // see Moments
+constexpr uint32_t kRowSumArrays = 2;       // see RowTerms
+constexpr uint32_t kFinishLandingRows = 2;  // of PartialSumPlan::landing: gamma and beta
+
 // How the rows and columns of x are dealt out.
 //
 // A batch is the rows that share one row of scale and shift. Each batch is cut into `parts` units of
@@ -61,7 +65,7 @@ struct RowNormLayout {
     uint32_t values;
     uint32_t squares;
     FactorLayout factors;
-    uint32_t moments;       // four arrays of blockSlots
+    uint32_t moments;       // kMomentArrays of blockSlots
     uint32_t sliceMoments;  // the same
     uint32_t rstd;
     uint32_t ones;
@@ -114,7 +118,7 @@ struct RowNormGradLayout {
     ModulationGradLayout token;
     uint32_t mean;
     uint32_t rstd;
-    uint32_t rowSums;    // two arrays of blockSlots
+    uint32_t rowSums;    // kRowSumArrays of blockSlots
     uint32_t sliceSums;  // the same
     uint32_t coefficients;
     uint32_t table;  // as in the forward

@@ -42,7 +42,7 @@ __aicore__ inline void Exponentiate(const Floats& dst, const Floats& src, uint32
 // of nothing but -inf comes out as inf - inf or 0 * inf.
 template <bool kLog>
 struct SoftmaxFormula {
-    static constexpr uint32_t kArrays = 2;
+    static constexpr uint32_t kArrays = kForwardTotalArrays;
     static constexpr bool kMeasuresOther = false;
     static constexpr bool kAppliesOther = false;
 
@@ -104,7 +104,7 @@ private:
 
 // The gradients take one plain sum. `values` is the incoming gradient g, and `other` the forward's output.
 struct GradientFormula {
-    static constexpr uint32_t kArrays = 1;
+    static constexpr uint32_t kArrays = kGradientTotalArrays;
 
     __aicore__ static inline void Recall(const Work& /*work*/, const Totals& /*totals*/) {}
 

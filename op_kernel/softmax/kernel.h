@@ -29,7 +29,7 @@ public:
           otherIn_(GlobalArray(at.other, tiling.inType), tiling.other, ub, tiling.layout.otherIn),
           out_(GlobalArray(at.out, tiling.outType), ub, tiling.layout.out),
           workspace_(at.workspace, ElementType::kFloat32),
-          table_(ub.FloatsAt(0)),
+          table_(ub.FloatsAt(tiling.layout.values)),
           values_(ub.FloatsAt(tiling.layout.values)),
           other_(ub.FloatsAt(tiling.layout.other)),
           temporary_(ub.FloatsAt(tiling.layout.temporary)),

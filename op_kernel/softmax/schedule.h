@@ -3,6 +3,7 @@
 #define NK_SOFTMAX_SCHEDULE_H
 
 #include "../common/global_array.h"
+#include "slab_pitch.h"
 #include "softmax_tiling.h"
 
 namespace nk {
@@ -13,12 +14,6 @@ struct Slabs {
     uint32_t rows;
     uint32_t pitch;
 };
-
-// Rows of 16 or 32 would leave most lanes idle. They are narrow: they go several to a repeat, and their
-// slab's results are repeated to fill one.
-__aicore__ inline uint32_t ResultPitch(const Slabs& slabs) {
-    return slabs.pitch <= kRepeatFloats / 2 ? kRepeatFloats : slabs.pitch;
-}
 
 struct Piece {
     Tile tile;         // as it is copied
@@ -118,23 +113,20 @@ private:
             return piece;
         }
         if (partition_.layout == AxisLayout::kColumns) {
-            const uint32_t pitch =
-                RoundUp(columns, columns < kRepeatFloats ? kRepeatFloats : kShortPitchStep);
+            const uint32_t pitch = ColumnsPitch(columns);
             piece.tile = Tile{0, partition_.columns.length, slabs.each * rows.each, columns, pitch};
             piece.slabs = Slabs{slabs.each, rows.each, pitch};
         } else {
             const uint32_t length = slabs.each * rows.each * columns;
             const int64_t stride =
                 partition_.layout == AxisLayout::kSlabLines ? slabs.each * axis * columns : length;
-            // An odd multiple of 16 spreads the lines over the bank groups.
-            const uint32_t pitch = RoundUp(length, kShortPitchStep) | kShortPitchStep;
-            piece.tile = Tile{0, stride, slabs.lines * rows.lines, length, pitch};
+            piece.tile = Tile{0, stride, slabs.lines * rows.lines, length, LinePitch(length)};
             piece.slabs = Slabs{slabs.each, rows.each, columns * partition_.lines};
         }
         piece.lanes = piece.slabs.count * piece.slabs.rows * piece.slabs.pitch;
         piece.results = partition_.layout == AxisLayout::kAxisLines
                             ? columns
-                            : piece.slabs.count * ResultPitch(piece.slabs);
+                            : piece.slabs.count * ResultPitch(piece.slabs.pitch);
         return piece;
     }
 

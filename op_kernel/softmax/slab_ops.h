@@ -17,7 +17,7 @@ public:
     template <Op kOp>
     __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Slabs& slabs) const {
         const uint32_t slabLanes = slabs.rows * slabs.pitch;
-        const uint32_t width = ResultPitch(slabs);
+        const uint32_t width = ResultPitch(slabs.pitch);
         const Runs results{width == slabs.pitch ? dst : partial_, width};
         const Runs rows{data, slabLanes};
         uint32_t done = 0;
@@ -38,7 +38,8 @@ public:
     template <Op kOp>
     __aicore__ static inline void Broadcast(const Floats& data, const Floats& values, const Slabs& slabs) {
         const uint32_t slabLanes = slabs.rows * slabs.pitch;
-        Sweep<kOp, false>(Runs{data, slabLanes}, Runs{values, ResultPitch(slabs)}, slabs.count, slabLanes);
+        Sweep<kOp, false>(Runs{data, slabLanes}, Runs{values, ResultPitch(slabs.pitch)}, slabs.count,
+                          slabLanes);
     }
 
 private:

@@ -83,6 +83,9 @@ struct SoftmaxLayout {
     uint32_t totalBytes;
 };
 
+constexpr uint32_t kForwardTotalArrays = 2;   // the sum and the maximum
+constexpr uint32_t kGradientTotalArrays = 1;  // the sum
+
 // A sliced axis keeps three sets of totals: of all slices so far, of the recent ones and of the last.
 constexpr uint32_t kSlicedTotalSets = 3;
 
