@@ -124,12 +124,23 @@ public:
 
     __aicore__ inline void Put(const Floats& src, const Tile& tile) {
         array_.Narrow(ring_.BeginFill(), src, Lanes(tile));
+        Send(tile);
+    }
+
+    // For a `src` that is not laid out as the tile is: `converter` fills the staging slot.
+    template <class Converter>
+    __aicore__ inline void Put(const Floats& src, const Tile& tile, const Converter& converter) {
+        converter.Narrow(array_, ring_.BeginFill(), src, tile);
+        Send(tile);
+    }
+
+private:
+    __aicore__ inline void Send(const Tile& tile) {
         ring_.EndFill();
         array_.CopyOut(ring_.BeginDrain(), tile);
         ring_.EndDrain();
     }
 
-private:
     GlobalArray array_;
     SlotRing<HardEvent::V_MTE3, HardEvent::MTE3_V> ring_;
 };

@@ -5,7 +5,7 @@
 #define NK_SOFTMAX_KERNEL_H
 
 #include "formulas.h"
-#include "piece_stream.h"
+#include "piece_reader.h"
 
 namespace nk {
 
@@ -90,7 +90,11 @@ private:
             Formula::Finish(totals_, spare_, work.piece.results);
         }
         Formula::Apply(work, totals_);
-        out_.Put(values_, work.piece, transposer_);
+        if (transposer_.IsUsed()) {
+            out_.Put(values_, work.piece.tile, transposer_);
+        } else {
+            out_.Put(values_, work.piece.tile);
+        }
     }
 
     __aicore__ inline void MeasureSlice(const Step& step, const Work& work) const {
@@ -160,7 +164,7 @@ private:
     Transposer transposer_;
     PieceReader valuesIn_;
     PieceReader otherIn_;
-    PieceWriter out_;
+    TileWriter out_;
     GlobalArray workspace_;
     Floats table_;  // overlays the work buffers, which are idle between two steps; half an array is spare
     Floats values_;

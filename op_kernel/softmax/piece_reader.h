@@ -1,7 +1,6 @@
-// Streams of pieces between global memory and the work buffers. They add transposition and broadcasting to
-// what a stream of tiles does.
-#ifndef NK_SOFTMAX_PIECE_STREAM_H
-#define NK_SOFTMAX_PIECE_STREAM_H
+// Reads pieces into the work buffers, transposing them or repeating a broadcast input on the way.
+#ifndef NK_SOFTMAX_PIECE_READER_H
+#define NK_SOFTMAX_PIECE_READER_H
 
 #include "../common/tile_stream.h"
 #include "axis_ops.h"
@@ -66,27 +65,6 @@ private:
     Tile started_ = {};
 };
 
-class PieceWriter {
-public:
-    __aicore__ inline PieceWriter(const GlobalArray& array, const UnifiedBuffer& ub, const Staging& staging)
-        : array_(array), ring_(ub, staging) {}
-
-    __aicore__ inline void Put(const Floats& src, const Piece& piece, const Transposer& transposer) {
-        if (transposer.IsUsed()) {
-            transposer.Narrow(array_, ring_.BeginFill(), src, piece.tile);
-        } else {
-            array_.Narrow(ring_.BeginFill(), src, piece.lanes);
-        }
-        ring_.EndFill();
-        array_.CopyOut(ring_.BeginDrain(), piece.tile);
-        ring_.EndDrain();
-    }
-
-private:
-    GlobalArray array_;
-    SlotRing<HardEvent::V_MTE3, HardEvent::MTE3_V> ring_;
-};
-
 }  // namespace nk
 
-#endif  // NK_SOFTMAX_PIECE_STREAM_H
+#endif  // NK_SOFTMAX_PIECE_READER_H
