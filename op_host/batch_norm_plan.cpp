@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t kMostTileSteps = int64_t{kMaxRepeats} * kRepeatFloats / kCopyStep;
 
 // The tiling with the longest tiles that fit, but no longer than it takes to use every core.
-template <class MakeTiling>
-auto WithLongestTiles(int64_t elements, const Chip& chip, const MakeTiling& make) {
+template <class Make>
+auto WithLongestTiles(int64_t elements, const Chip& chip, const Make& make) {
     const int64_t most = std::clamp<int64_t>(CeilDiv64(elements, chip.cores * kCopyStep), 1, kMostTileSteps);
     const auto fits = [&](int64_t steps) {
         return make(steps * kCopyStep).totalBytes <= chip.unifiedBufferBytes;
@@ -19,7 +19,7 @@ auto WithLongestTiles(int64_t elements, const Chip& chip, const MakeTiling& make
 }
 
 template <class Tiling>
-Plan<Tiling> Launch(const Tiling& tiling, int64_t tiles, const Chip& chip) {
+Plan<Tiling> DealOut(const Tiling& tiling, int64_t tiles, const Chip& chip) {
     return {tiling, static_cast<uint32_t>(std::clamp<int64_t>(tiles, 1, chip.cores)), NK_KEY_BATCH_NORM, 0,
             false};
 }
@@ -155,7 +155,7 @@ Plan<GatherStatsTiling> PlanGatherStats(const GatherStatsProblem& problem, const
         tiling.totalBytes = static_cast<uint32_t>(ub.Bytes());
         return tiling;
     });
-    return Launch(best, CeilDiv64(problem.channels, best.tileChannels), chip);
+    return DealOut(best, CeilDiv64(problem.channels, best.tileChannels), chip);
 }
 
 Plan<BackwardReduceTiling> PlanBackwardReduce(int64_t elements, ElementType type, const Chip& chip) {
@@ -174,7 +174,7 @@ Plan<BackwardReduceTiling> PlanBackwardReduce(int64_t elements, ElementType type
         tiling.totalBytes = static_cast<uint32_t>(ub.Bytes());
         return tiling;
     });
-    return Launch(best, CeilDiv64(elements, best.tileElements), chip);
+    return DealOut(best, CeilDiv64(elements, best.tileElements), chip);
 }
 
 Plan<BackwardElemtTiling> PlanBackwardElemt(const BackwardElemtProblem& problem, const Chip& chip) {
@@ -183,11 +183,11 @@ Plan<BackwardElemtTiling> PlanBackwardElemt(const BackwardElemtProblem& problem,
         BackwardElemtTiling idle =
             TileBackwardElemt({1, 1, 1, problem.dataType, problem.vectorType}, kCopyStep);
         idle.partition.tiles = 0;
-        return Launch(idle, 0, chip);
+        return DealOut(idle, 0, chip);
     }
     const BackwardElemtTiling best =
         WithLongestTiles(elements, chip, [&](int64_t lanes) { return TileBackwardElemt(problem, lanes); });
-    Plan<BackwardElemtTiling> plan = Launch(best, best.partition.tiles, chip);
+    Plan<BackwardElemtTiling> plan = DealOut(best, best.partition.tiles, chip);
     if (best.factors.packs) {
         plan.workspaceBytes = sizeof(float) * plan.cores * kChannelFactors * best.factors.pitch;
     }

@@ -58,7 +58,7 @@ ge::graphStatus InferShapes(gert::InferShapeContext* context) {
 }
 
 template <const Contract& (*kContract)(), auto kMakePlan>
-ge::graphStatus Tile(gert::TilingContext* context) {
+ge::graphStatus MakeTiling(gert::TilingContext* context) {
     return Guarded(kContract().dtypes.opType, [context] {
         const auto plan = kMakePlan(ReadCall(kContract(), *context));
         auto* tiling = context->GetTilingData<decltype(plan.tiling)>();
@@ -75,7 +75,7 @@ template <const Contract& (*kContract)(), auto kMakePlan>
 void Define(ops::OpDef& op, const std::vector<Dtypes>& combinations) {
     DeclareOperands(op, kContract(), combinations);
     op.SetInferShape(InferShapes<kContract>);
-    op.AICore().SetTiling(Tile<kContract, kMakePlan>);
+    op.AICore().SetTiling(MakeTiling<kContract, kMakePlan>);
     DeclareChips(op);
 }
 

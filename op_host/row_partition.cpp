@@ -110,10 +110,14 @@ private:
 
     int64_t WidestSlice(bool sliced) const {
         const int64_t step = sliced ? kCopyStep : kRepeatFloats;
-        const int64_t blockSlots = sliced ? kMaxExchangedSlots : kBlockSlots;
+        TileShape leanest{};
+        leanest.rows = leanest.copies = leanest.sumCopies = leanest.slots = 1;
+        leanest.blockSlots = sliced ? kMaxExchangedSlots : kBlockSlots;
+        leanest.sliced = sliced;
         const auto most = static_cast<int64_t>(chip_.unifiedBufferBytes / sizeof(float)) / step;
         return step * LargestFitting(most, [&](int64_t steps) {
-                   return Fits(TileShape{1, steps * step, 1, 1, blockSlots, 0, sliced, 1});
+                   leanest.pitch = steps * step;
+                   return Fits(leanest);
                });
     }
 

@@ -24,12 +24,12 @@ struct RowGeometry {
 struct TileShape {
     int64_t rows;
     int64_t pitch;
-    int64_t copies;  // rows of each column vector
-    int64_t slots;   // of each staging ring
+    int64_t copies;     // rows of each column factor
+    int64_t sumCopies;  // rows of each running column sum
+    int64_t slots;      // of each staging ring
     int64_t blockSlots;
     int64_t tableSlots;  // of each array that the cores of a row group exchange
     bool sliced;
-    int64_t sumCopies;  // rows of each running column sum
 };
 
 // A sketch of a kernel in vector cycles. It only ranks plans; no figure is ever reported from it.
@@ -37,12 +37,12 @@ struct KernelCosts {
     double perRepeat;      // passes over 64 lanes
     double perRow;         // instructions issued for each row of a long-rowed tile
     double perChunk;       // for each run of `copies` rows
+    double perSumChunk;    // for each run of `sumCopies` rows
     double perTile;        // for each tile
     double setUpPasses;    // over the column vectors, for each unit and slice
     double elementBytes;   // moved for each element of x
     double columnBytes;    // moved for each column of each unit
     double exchangeBytes;  // for each slot of the table
-    double perSumChunk;    // for each run of `sumCopies` rows
 };
 
 using BytesNeeded = std::function<uint64_t(const TileShape&)>;

@@ -21,8 +21,8 @@ __aicore__ inline Tile SliceTile(const ChannelPartition& partition, int64_t slic
     const int64_t rowStart = index / partition.pieces * partition.rowElements;
     const int64_t sliceStart = rowStart + slice * partition.sliceElements;
     const int64_t rowEnd = Smaller(rowStart + partition.rowElements, partition.elements);
-    return RunTile(sliceStart + index % partition.pieces * partition.tileElements, partition.tileElements,
-                   Smaller(sliceStart + partition.sliceElements, rowEnd));
+    return ClippedTile(sliceStart + index % partition.pieces * partition.tileElements, partition.tileElements,
+                       Smaller(sliceStart + partition.sliceElements, rowEnd));
 }
 
 __aicore__ inline void RunBackwardElemt(const BackwardElemtAddresses& at, const BackwardElemtTiling& tiling) {
@@ -46,7 +46,7 @@ __aicore__ inline void RunBackwardElemt(const BackwardElemtAddresses& at, const 
         StartOne(dy, tile);
         if (index == share.first || index % sliceTiles == 0) {
             factors.Build(
-                RunTile(slice * partition.sliceChannels, partition.sliceChannels, partition.channels),
+                ClippedTile(slice * partition.sliceChannels, partition.sliceChannels, partition.channels),
                 deviation);
         }
         x.Next(deviation);

@@ -31,7 +31,7 @@ __aicore__ inline void RunBackwardReduce(const BackwardReduceAddresses& at,
 
     const TileShare share(CeilDiv<int64_t>(tiling.elements, tiling.tileElements));
     for (int64_t index = share.first; index < share.end; ++index) {
-        const Tile tile = RunTile(index * tiling.tileElements, tiling.tileElements, tiling.elements);
+        const Tile tile = ClippedTile(index * tiling.tileElements, tiling.tileElements, tiling.elements);
         StartOne(mean, tile);
         StartOne(sumDy, tile);
         StartOne(sumDyX, tile);

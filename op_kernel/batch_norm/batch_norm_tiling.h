@@ -1,6 +1,6 @@
 // Tiling data of the three SyncBatchNorm operators. Buffer positions are byte offsets in the Unified Buffer.
-#ifndef NK_BATCH_NORM_TILING_H
-#define NK_BATCH_NORM_TILING_H
+#ifndef NK_BATCH_NORM_BATCH_NORM_TILING_H
+#define NK_BATCH_NORM_BATCH_NORM_TILING_H
 
 #include "../common/tiling_types.h"
 
@@ -105,4 +105,4 @@ struct BackwardElemtTiling {
 
 }  // namespace nk
 
-#endif  // NK_BATCH_NORM_TILING_H
+#endif  // NK_BATCH_NORM_BATCH_NORM_TILING_H

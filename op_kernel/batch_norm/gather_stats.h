@@ -54,7 +54,8 @@ public:
     __aicore__ inline void Run() {
         const TileShare share(CeilDiv<int64_t>(tiling_.channels, tiling_.tileChannels));
         for (int64_t index = share.first; index < share.end; ++index) {
-            const Tile tile = RunTile(index * tiling_.tileChannels, tiling_.tileChannels, tiling_.channels);
+            const Tile tile =
+                ClippedTile(index * tiling_.tileChannels, tiling_.tileChannels, tiling_.channels);
             StartOne(mean_, tile);
             StartOne(variance_, tile);
             sums_.Clear(tile.pitch);

@@ -17,7 +17,7 @@ struct TileShare {
 };
 
 // The tile that starts at `offset` and stops at `end` if it gets that far.
-__aicore__ inline Tile RunTile(int64_t offset, uint32_t mostElements, int64_t end) {
+__aicore__ inline Tile ClippedTile(int64_t offset, uint32_t mostElements, int64_t end) {
     return RowTile(offset, static_cast<uint32_t>(Smaller<int64_t>(mostElements, end - offset)));
 }
 

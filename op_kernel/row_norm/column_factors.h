@@ -6,51 +6,11 @@
 #define NK_ROW_NORM_COLUMN_FACTORS_H
 
 #include "../common/column_ops.h"
+#include "parameters.h"
 #include "row_schedule.h"
+#include "vector_queue.h"
 
 namespace nk {
-
-struct ParameterAddresses {
-    GM_ADDR scale;
-    GM_ADDR shift;
-    GM_ADDR gamma;
-    GM_ADDR beta;
-};
-
-// LayerNorm's gamma and beta act as scale and shift where they differ from row to row. The types in the
-// tiling data say which role is in use.
-__aicore__ inline ParameterAddresses InEitherRole(GM_ADDR gamma, GM_ADDR beta) {
-    return ParameterAddresses{gamma, beta, gamma, beta};
-}
-
-class Parameters {
-public:
-    __aicore__ inline Parameters() {}
-    __aicore__ inline Parameters(const ParameterAddresses& addresses, const ParameterTypes& types)
-        : scale(addresses.scale, types.scale),
-          shift(addresses.shift, types.shift),
-          gamma(addresses.gamma, types.gamma),
-          beta(addresses.beta, types.beta) {}
-
-    __aicore__ inline Parameters AffineOnly() const {
-        Parameters affine;
-        affine.gamma = gamma;
-        affine.beta = beta;
-        return affine;
-    }
-
-    __aicore__ inline Parameters MultipliersOnly() const {
-        Parameters multipliers;
-        multipliers.scale = scale;
-        multipliers.gamma = gamma;
-        return multipliers;
-    }
-
-    GlobalArray scale;
-    GlobalArray shift;
-    GlobalArray gamma;
-    GlobalArray beta;
-};
 
 // Work buffers that Build() may overwrite: `landing` has `landingRows` rows, `spare` at least one.
 struct BorrowedBuffers {
