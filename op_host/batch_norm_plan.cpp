@@ -6,7 +6,7 @@
 namespace nk {
 namespace {
 
-constexpr int64_t kMostTileSteps = int64_t{kMaxRepeats} * kRepeatFloats / kCopyStep;
+constexpr int64_t kMostTileSteps = kMaxInstructionLanes / kCopyStep;
 
 // The tiling with the longest tiles that fit, but no longer than it takes to use every core.
 template <class Make>

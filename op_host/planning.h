@@ -23,6 +23,9 @@ struct Plan {
 
 constexpr int64_t kMaxBursts = 4095;  // of one copy
 
+// Of one instruction with a repeat count. RowOps covers a whole tile with one.
+constexpr int64_t kMaxInstructionLanes = int64_t{kMaxRepeats} * kRepeatFloats;
+
 // Runs of this many elements start on 512 bytes in every dtype, where copies are fastest.
 constexpr int64_t kCopyStep = 256;
 

@@ -237,7 +237,10 @@ private:
         return partition;
     }
 
-    bool Fits(const TileShape& tile) const { return bytesNeeded_(tile) <= chip_.unifiedBufferBytes; }
+    bool Fits(const TileShape& tile) const {
+        return tile.rows * tile.pitch <= kMaxInstructionLanes &&
+               bytesNeeded_(tile) <= chip_.unifiedBufferBytes;
+    }
 
     int64_t UnitRows(const Split& split) const { return CeilDiv64(geometry_.rowsPerBatch, split.parts); }
 

@@ -176,7 +176,7 @@ bool Fits(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Chip& ch
     }
     const bool hasFields =
         tile.layout == AxisLayout::kRows
-            ? extent.Lanes() <= int64_t{kMaxRepeats} * kRepeatFloats
+            ? extent.Lanes() <= kMaxInstructionLanes
             : tile.rows <= kMaxSerialRows * (IsNarrow(extent) ? kRepeatFloats / extent.slabPitch : 1);
     const bool transposes = tile.lines == 1 || (extent.burstElements <= int64_t{kMaxRepeats} * kBlockFloats &&
                                                 tile.columns <= kMaxRepeats);
