@@ -131,7 +131,9 @@ BackwardElemtTiling TileBackwardElemt(const BackwardElemtProblem& problem, int64
 Plan<GatherStatsTiling> PlanGatherStats(const GatherStatsProblem& problem, const Chip& chip) {
     // The shortest tile of this many ranks fits the smallest Unified Buffer.
     constexpr int64_t kMostTileRanks = 16;
-    const int64_t ranks = std::clamp<int64_t>(problem.ranks, 1, kMostTileRanks);
+    // A copy steps from one rank to the next with a 32-bit count of bytes.
+    const bool canStep = problem.channels * BytesOf(problem.type) <= UINT32_MAX;
+    const int64_t ranks = std::clamp<int64_t>(problem.ranks, 1, canStep ? kMostTileRanks : 1);
     const GatherStatsTiling best = WithLongestTiles(problem.channels, chip, [&](int64_t channels) {
         GatherStatsTiling tiling{};
         tiling.ranks = problem.ranks;

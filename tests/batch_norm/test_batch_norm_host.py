@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from normkit.aclnn import host
+from tiling_structs import read_struct
 
 GATHER, REDUCE, ELEMT = (
     f"NkSyncBatchNorm{name}" for name in ("GatherStats", "BackwardReduce", "BackwardElemt")
@@ -90,6 +91,12 @@ def test_wrong_attributes_are_refused(attrs, message):
 @pytest.mark.parametrize("shape", [[2**33, 3], [2, 2**33], [2, 3, 2**33], [2**12, 2**12, 2**12]], ids=str)
 def test_tensors_past_32_bit_offsets_use_every_core(shape):
     assert host.tile(ELEMT, specs(ELEMT, elemt_shapes(shape, shape[1:2]))).block_dim == 48
+
+
+@pytest.mark.parametrize(("channels", "ranks_in_a_copy"), [(2**30 - 1, 2), (2**30 + 2**20, 1)])
+def test_a_copy_steps_over_no_more_bytes_than_its_field_holds(channels, ranks_in_a_copy):
+    tiling = host.tile(GATHER, specs(GATHER, [[2, channels], [2, channels], [2], [channels], [channels]]))
+    assert read_struct("GatherStatsTiling", tiling.data).tileRanks == ranks_in_a_copy
 
 
 @pytest.mark.parametrize("shape", [[0, 3, 4], [2, 0, 4], [2, 3, 0]], ids=str)
