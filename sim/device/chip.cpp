@@ -1,5 +1,6 @@
 #include "chip.h"
 
+#include <cfenv>
 #include <cstdlib>
 #include <limits>
 #include <mutex>
@@ -71,6 +72,8 @@ Chip::Chip(const KernelLaunch& kernel, Settings chosen)
 }
 
 void Chip::RunCore() {
+    // A fiber has its own floating-point modes, which start as the caller's and may flush subnormals.
+    std::fesetenv(FE_DFL_ENV);
     Core& self = *running;
     self.chip.launch.entry(self.chip.addresses_.data());
     OnCore("", self.site, [](Core& core) { core.Finish(); });

@@ -215,6 +215,18 @@ def test_estimates_are_as_coarse_as_the_chips(execute, op, inputs, printed):
     assert 2e-3 < error.max() < 4e-3
 
 
+def test_subnormals_are_kept_though_the_caller_flushes_them(execute):
+    tiny = np.float32([1e-40])
+    assert torch.set_flush_denormal(True)
+    try:
+        doubled = execute("Add", image_with(tiny, tiny))[:1]
+        caller_still_flushes = (tiny + tiny).view(np.int32) == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert doubled == 2 * tiny
+    assert caller_still_flushes
+
+
 def test_multiply_add_rounds_twice_unless_fused(execute):
     near_one = np.float32([1 + 2**-12])
     image = image_with(near_one, near_one)
