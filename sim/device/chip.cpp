@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "fault.h"
+#include "session.h"
 
 namespace ascsim {
 namespace {

@@ -42,6 +42,15 @@ struct KernelLaunch {
     uint32_t blockDim;
     uint64_t tilingKey;
     bool batchMode;  // tiling called SetScheduleMode(1)
+
+    const KernelArgument* Workspace() const {
+        for (const KernelArgument& argument : arguments) {
+            if (argument.role == ArgumentRole::kWorkspace) {
+                return &argument;
+            }
+        }
+        return nullptr;
+    }
 };
 
 // A broken rule of the chip. The message names the kernel's file and line, and the core.

@@ -1,83 +1,16 @@
 #include "report.h"
 
 #include <cstdio>
-#include <cstdlib>
-#include <mutex>
-#include <optional>
-#include <sstream>
 
-#include "c_api.h"
+#include "json.h"
 
 namespace ascsim {
 namespace {
 
-std::mutex logMutex;
-std::optional<Settings> configured;
-std::string launchLog;
-
-// Writes JSON text, and puts the commas in.
-class Json {
-public:
-    Json() {
-        out_.imbue(std::locale::classic());
-        out_.precision(12);
-    }
-
-    Json& Open(char bracket) {
-        Separate() << bracket;
-        needsComma_ = false;
-        return *this;
-    }
-    Json& Close(char bracket) {
-        out_ << bracket;
-        needsComma_ = true;
-        return *this;
-    }
-    Json& Key(const char* key) {
-        Value(key).out_ << ':';
-        needsComma_ = false;
-        return *this;
-    }
-
-    template <typename T>
-    Json& Value(const T& value) {
-        if constexpr (std::is_arithmetic_v<T>) {
-            Separate() << value;
-        } else {
-            Separate() << '"';
-            for (const char letter : Text(value)) {
-                out_ << (letter == '"' || letter == '\\' ? "\\" : "") << letter;
-            }
-            out_ << '"';
-        }
-        return *this;
-    }
-
-    template <typename T>
-    Json& Member(const char* key, const T& value) {
-        return Key(key).Value(value);
-    }
-
-    std::string String() const { return out_.str(); }
-
-private:
-    std::ostream& Separate() {
-        out_ << (needsComma_ ? "," : "");
-        needsComma_ = true;
-        return out_;
-    }
-
-    std::ostringstream out_;
-    bool needsComma_ = false;
-};
-
 uint64_t UserWorkspaceBytes(const KernelLaunch& launch) {
-    for (const KernelArgument& argument : launch.arguments) {
-        if (argument.role == ArgumentRole::kWorkspace && argument.bytes > launch.chip->systemWorkspaceBytes) {
-            return argument.bytes - launch.chip->systemWorkspaceBytes;
-        }
-    }
-    return 0;
+    const KernelArgument* workspace = launch.Workspace();
+    const uint64_t system = launch.chip->systemWorkspaceBytes;
+    return workspace != nullptr && workspace->bytes > system ? workspace->bytes - system : 0;
 }
 
 }  // namespace
@@ -142,52 +75,4 @@ std::string Report::ToJson(const KernelLaunch& launch, const ChipModel& chip,
     return json.Close(']').Close('}').String();
 }
 
-Settings CurrentSettings() {
-    const std::lock_guard lock(logMutex);
-    if (configured) {
-        return *configured;
-    }
-    const char* text = std::getenv("ASCSIM_SETTINGS");
-    return ParseSettings(text == nullptr ? "" : text);
-}
-
-void LogLaunch(std::string json) {
-    const std::lock_guard lock(logMutex);
-    launchLog = launchLog.empty() ? std::move(json) : std::move(launchLog) + "," + json;
-}
-
 }  // namespace ascsim
-
-const char* ascsim_configure(const char* settings) {
-    thread_local std::string error;
-    try {
-        const std::lock_guard lock(ascsim::logMutex);
-        ascsim::configured =
-            settings == nullptr ? std::nullopt : std::optional(ascsim::ParseSettings(settings));
-        return nullptr;
-    } catch (const std::invalid_argument& refusal) {
-        error = refusal.what();
-        return error.c_str();
-    }
-}
-
-const char* ascsim_take_launches() {
-    thread_local std::string taken;
-    const std::lock_guard lock(ascsim::logMutex);
-    taken = "[" + ascsim::launchLog + "]";
-    ascsim::launchLog = std::string();
-    return taken.c_str();
-}
-
-const char* ascsim_constants() {
-    static const std::string kTable = [] {
-        ascsim::Json json;
-        json.Open('[');
-#define ASCSIM_ROW(name, value, source) \
-    json.Open('{').Member("name", #name).Member("value", value).Member("source", source).Close('}');
-        ASCSIM_CONSTANTS(ASCSIM_ROW)
-#undef ASCSIM_ROW
-        return json.Close(']').String();
-    }();
-    return kTable.c_str();
-}

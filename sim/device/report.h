@@ -1,4 +1,4 @@
-// What one launch cost and raised, and the process-wide log that Python reads.
+// What one launch cost and raised.
 #pragma once
 
 #include <array>
@@ -58,9 +58,5 @@ private:
     std::map<std::tuple<int, const char*, const char*, Pipe>, LineCost> lines_;
     std::map<std::tuple<Check, int, int, std::string_view, std::string_view>, AlarmRecord> alarms_;
 };
-
-// The settings given to ascsim_configure, or else those in the environment's ASCSIM_SETTINGS.
-Settings CurrentSettings();
-void LogLaunch(std::string json);
 
 }  // namespace ascsim

@@ -1,6 +1,4 @@
-// The calls by which a kernel learns of its launch, and its explicit syncs.
-#include <cstring>
-
+// A kernel's explicit syncs, and the names by which the mutation run drops them.
 #include "call_stack.h"
 #include "chip.h"
 #include "fault.h"
@@ -9,23 +7,6 @@ namespace ascsim {
 namespace {
 
 constexpr int kSyncAllFlag = 14;
-
-const KernelArgument* FindArgument(const KernelLaunch& launch, ArgumentRole role) {
-    for (const KernelArgument& argument : launch.arguments) {
-        if (argument.role == role) {
-            return &argument;
-        }
-    }
-    return nullptr;
-}
-
-void Declare(Core& core, bool mayCrossSync, bool isVectorKernel) {
-    if (!isVectorKernel) {
-        Refuse(Check::kLaunch,
-               "the simulator has vector cores only: use KERNEL_TYPE_AIV_ONLY or _MIX_AIV_1_0");
-    }
-    core.mayCrossSync = mayCrossSync;
-}
 
 // The current call's name in the mutation run; empty outside one. Flags are told apart by their caller
 // too, since kernels set and wait for them through one small helper.
@@ -77,7 +58,7 @@ void RequireCrossCoreSync(Core& core) {
         Alarm(Check::kLaunch,
               "a KERNEL_TYPE_AIV_ONLY kernel cannot sync across cores: use KERNEL_TYPE_MIX_AIV_1_0");
     }
-    const KernelArgument* workspace = FindArgument(core.chip.launch, ArgumentRole::kWorkspace);
+    const KernelArgument* workspace = core.chip.launch.Workspace();
     if (workspace == nullptr || workspace->bytes == 0) {
         Alarm(Check::kLaunch, "syncing across cores needs a workspace, and tiling asked for none");
     }
@@ -94,59 +75,6 @@ void Arrive(Core& core, Pipe pipe, int64_t flag, bool orders) {
 }
 
 }  // namespace
-
-int64_t BlockIndex() {
-    return RunningCore().index;
-}
-
-int64_t BlockCount() {
-    return RunningCore().chip.launch.blockDim;
-}
-
-bool MatchTilingKey(uint64_t key) {
-    Chip& chip = RunningCore().chip;
-    chip.keyWasTested = true;
-    chip.keyWasMatched = chip.keyWasMatched || key == chip.launch.tilingKey;
-    return key == chip.launch.tilingKey;
-}
-
-void DeclareKernelType(bool mayCrossSync, bool isVectorKernel, Site site) {
-    OnCore("KERNEL_TASK_TYPE_DEFAULT", site, [&](Core& core) {
-        if (!core.typeIsForKey) {
-            Declare(core, mayCrossSync, isVectorKernel);
-        }
-    });
-}
-
-void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, bool isVectorKernel, Site site) {
-    OnCore("KERNEL_TASK_TYPE", site, [&](Core& core) {
-        if (key == core.chip.launch.tilingKey) {
-            core.typeIsForKey = true;
-            Declare(core, mayCrossSync, isVectorKernel);
-        }
-    });
-}
-
-void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site) {
-    OnCore("GET_TILING_DATA", site, [&](Core& core) {
-        core.chip.memory.Locate({tiling, tiling, false}, 1, static_cast<int64_t>(bytes), 0, false);
-        std::memcpy(data, reinterpret_cast<const void*>(tiling), bytes);
-    });
-}
-
-uintptr_t UserWorkspace(Site site) {
-    return OnCore("GetUserWorkspace", site, [](Core& core) {
-        const KernelArgument* workspace = FindArgument(core.chip.launch, ArgumentRole::kWorkspace);
-        const bool exists = workspace != nullptr && workspace->data != nullptr;
-        return exists
-                   ? reinterpret_cast<uintptr_t>(workspace->data) + core.chip.model.info.systemWorkspaceBytes
-                   : 0;
-    });
-}
-
-void Trap(Site site) {
-    OnCore("Trap", site, [](Core&) { Refuse(Check::kLaunch, "the kernel stopped itself"); });
-}
 
 void SetFlag(Event event, int64_t id, Site site) {
     OnCore("SetFlag", site, [&](Core& core) { UseFlag(core, event, id, false); });
