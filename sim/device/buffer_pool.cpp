@@ -57,7 +57,7 @@ void BufferPool::Reset(Core& core) {
     ++generation_;
 }
 
-void* BufferPool::OpenPipe() const {
+void* BufferPool::LivePipe() const {
     if (pipe_ == nullptr) {
         Refuse(Check::kQueue, "this needs a TPipe, and none is alive");
     }
@@ -65,7 +65,7 @@ void* BufferPool::OpenPipe() const {
 }
 
 int BufferPool::AddBuffer(int64_t bytes, State state) {
-    OpenPipe();
+    LivePipe();
     if (bytes <= 0) {
         Alarm(Check::kField, Text("len is ", bytes, ", but a buffer must have at least one byte"));
     }
@@ -205,7 +205,7 @@ void BufferPool::Free(Core& core, QueueRef ref, const LocalRef& tensor) {
 }
 
 int BufferPool::FetchEventId(Event event, bool reserve) {
-    OpenPipe();
+    LivePipe();
     uint8_t& reserved = reservedIds_[Index(event.source)][Index(event.target)];
     const int id = __builtin_ctz(~static_cast<unsigned>(reserved));
     if (id >= kEventIds) {
@@ -246,7 +246,7 @@ void ResetPipe(Site site) {
 }
 
 void* CurrentPipe(Site site) {
-    return OnCore("GetTPipePtr", site, [](Core& core) { return core.buffers.OpenPipe(); });
+    return OnCore("GetTPipePtr", site, [](Core& core) { return core.buffers.LivePipe(); });
 }
 
 QueueRef InitQueue(Event filled, int64_t depth, int64_t buffers, int64_t bytes, Site site) {

@@ -17,7 +17,7 @@ public:
     void Open(Core& core, void* pipe);
     void Close(Core& core, const void* pipe);
     void Reset(Core& core);
-    void* OpenPipe() const;
+    void* LivePipe() const;  // refuses if there is none
 
     QueueRef AddQueue(Event filled, int64_t depth, int64_t buffers, int64_t bytes);
     LocalRef AddScratch(int64_t bytes);

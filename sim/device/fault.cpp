@@ -1,5 +1,7 @@
 #include "fault.h"
 
+#include <iterator>
+
 #include "call_stack.h"
 #include "chip.h"
 
@@ -17,6 +19,7 @@ const char* NameOf(Check check) {
     constexpr const char* kNames[] = {"bounds", "alignment",    "field",     "dtype",    "overlap",
                                       "hazard", "scalar-cache", "unwritten", "event",    "queue",
                                       "state",  "deadlock",     "launch",    "auto-sync"};
+    static_assert(std::size(kNames) == static_cast<size_t>(Check::kAutoSync) + 1);
     return kNames[static_cast<int>(check)];
 }
 

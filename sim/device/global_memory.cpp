@@ -82,7 +82,10 @@ GlobalSpan GlobalMemory::Locate(const GlobalRef& at, int64_t count, int64_t byte
     if (offset < 0 || offset > best->bytes - reach) {
         const std::string reason = Text(isWrite ? "writes" : "reads", " bytes ", offset, " to ",
                                         offset + reach, " of ", best->name, ", which has ", best->bytes);
-        mayOverrun&& offset >= 0 ? Alarm(Check::kBounds, reason) : Refuse(Check::kBounds, reason);
+        if (!mayOverrun || offset < 0) {
+            Refuse(Check::kBounds, reason);
+        }
+        Alarm(Check::kBounds, reason);
     }
     if (isWrite && !best->isWritable) {
         Refuse(Check::kBounds, Text("writes to ", best->name, ", which is an input"));

@@ -1,5 +1,7 @@
 #include "vector_shape.h"
 
+#include <iterator>
+
 #include "chip.h"
 #include "fault.h"
 #include "vector_cost.h"
@@ -45,6 +47,7 @@ const char* NameOf(Op op) {
         "BlockReduceSum", "BlockReduceMax", "BlockReduceMin", "WholeReduceSum", "WholeReduceMax", "WholeReduceMin",
     };
     // clang-format on
+    static_assert(std::size(kNames) == static_cast<size_t>(Op::kWholeReduceMin) + 1);
     return kNames[static_cast<int>(op)];
 }
 

@@ -163,7 +163,12 @@ const OpRecord& FindOp(const std::string& opType) {
 }
 
 KernelEntry LoadKernel(const std::string& path) {
-    return reinterpret_cast<KernelEntry>(dlsym(OpenLibrary(path), "ascsim_kernel_entry"));
+    void* entry = dlsym(OpenLibrary(path), "ascsim_kernel_entry");
+    // To an executor a null entry means that there is nothing to launch.
+    if (entry == nullptr) {
+        throw Failure(kKernelNotFound, path + " is not a kernel built by the stand-in toolkit");
+    }
+    return reinterpret_cast<KernelEntry>(entry);
 }
 
 std::vector<OpSchema> OpDefs() {

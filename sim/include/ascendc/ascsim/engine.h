@@ -120,6 +120,7 @@ void WriteGlobal(const GlobalRef& at, uint32_t bytes, uint64_t bits, Site site);
 void FlushScalarCache(const GlobalRef& at, bool wholeCache, Site site);
 
 // ---- The vector unit
+// The engine tells kinds by this order: two sources first, and reductions last, as sum, maximum, minimum.
 // clang-format off
 enum class Op : uint8_t {
     kAdd, kSub, kMul, kDiv, kMax, kMin, kMulAddDst, kFusedMulAdd,
