@@ -105,6 +105,15 @@ def _eager_step(x: Tensor, scale: Tensor, *rest: Any) -> Tensor:
     return eager(x.to(scale.dtype), scale, *rest[:-1])[0].to(x.dtype)
 
 
+def _cases_at(variant: str, site: Site) -> list[Case]:
+    case = partial(Case, bench_shapes=site.bench_shapes, bench_dtypes=site.bench_dtypes)
+    step = Step(_fused_step, _eager_step, site.bench_shapes) if site.bench_shapes else None
+    return [
+        case(ADA_LAYER_NORM, variant, site.forward_args, _forward_peer, step=step),
+        case(ADA_LAYER_NORM_GRAD, variant, site.backward_args, _backward_peer),
+    ]
+
+
 SITES = {
     "plain": Site((*MODEL_SHAPES.values(), *OTHER_SHAPES.values())),
     "affine": Site(tuple(MODEL_SHAPES.values()), weight=True, bias=True),
@@ -114,24 +123,4 @@ SITES = {
     "rms": Site((MODEL_SHAPES["Flux"],), ("bf16",), norm="rms", shift=False, weight=True),
 }
 
-CASES = [
-    Case(
-        operator,
-        variant,
-        sample,
-        peer,
-        bench_shapes=site.bench_shapes,
-        bench_dtypes=site.bench_dtypes,
-        step=step,
-    )
-    for variant, site in SITES.items()
-    for operator, sample, peer, step in (
-        (
-            ADA_LAYER_NORM,
-            site.forward_args,
-            _forward_peer,
-            Step(_fused_step, _eager_step, site.bench_shapes) if site.bench_shapes else None,
-        ),
-        (ADA_LAYER_NORM_GRAD, site.backward_args, _backward_peer, None),
-    )
-]
+CASES = [case for variant, site in SITES.items() for case in _cases_at(variant, site)]

@@ -68,6 +68,10 @@ def _forward_peer(*args: Any) -> PeerRun:
     return run
 
 
+def _forward_v3_peer(*args: Any) -> PeerRun:
+    return partial(eager, *args)
+
+
 def _backward_peer(*args: Any) -> PeerRun:
     dy, x, _, _, gamma, norm_axis, params_axis, *_, mask = args
     x, gamma = as_leaf(x), None if gamma is None else as_leaf(gamma)
@@ -83,6 +87,18 @@ _STEP = Step(
     compile_peer=False,
 )
 
+
+def _cases_at(variant: str, site: Site) -> list[Case]:
+    case = partial(Case, bench_shapes=site.bench_shapes)
+    step = _STEP if variant == "affine" else None
+    return [
+        case(LAYER_NORM, variant, site.forward_args, _forward_peer),
+        case(LAYER_NORM_V3, variant, site.forward_v3_args, _forward_v3_peer, step=step),
+        case(LAYER_NORM_GRAD, variant, site.backward_args, _backward_peer),
+        case(LAYER_NORM_GRAD_V3, variant, site.backward_v3_args, _backward_peer),
+    ]
+
+
 SITES = {
     "affine": Site((MODEL_SHAPES["Flux"],)),
     "plain": Site(affine=False),
@@ -91,20 +107,4 @@ SITES = {
     "parameters-after": Site(norm_axis=-2),
 }
 
-CASES = [
-    Case(
-        operator,
-        variant,
-        sample,
-        peer,
-        bench_shapes=site.bench_shapes,
-        step=_STEP if operator is LAYER_NORM_V3 and variant == "affine" else None,
-    )
-    for variant, site in SITES.items()
-    for operator, sample, peer in (
-        (LAYER_NORM, site.forward_args, _forward_peer),
-        (LAYER_NORM_V3, site.forward_v3_args, lambda *args: partial(eager, *args)),
-        (LAYER_NORM_GRAD, site.backward_args, _backward_peer),
-        (LAYER_NORM_GRAD_V3, site.backward_v3_args, _backward_peer),
-    )
-]
+CASES = [case for variant, site in SITES.items() for case in _cases_at(variant, site)]
