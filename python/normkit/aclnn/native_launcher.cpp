@@ -191,6 +191,9 @@ int64_t Launch(int64_t binding, const Tensors& inputs, c10::IntArrayRef integers
     const auto* op = reinterpret_cast<const Binding*>(binding);
     const at::Device device = DeviceOf(inputs, outputs);
     const c10::DeviceGuard onDevice(device);
+    // This comes first because it gives a new thread its device, which phase one asks for its cores. The
+    // guard does not: torch_npu takes such a thread to be on device 0 already.
+    void* stream = c10_npu::getCurrentNPUStream().stream(false);  // false: do not wait for the task queue
 
     const auto arguments = std::make_shared<Arguments>();
     if (!AddTensors(inputs, op->functions, *arguments)) {
@@ -214,7 +217,6 @@ int64_t Launch(int64_t binding, const Tensors& inputs, c10::IntArrayRef integers
     // before the launch. The task must hold no tensor: dropping one on the launch thread can need the GIL.
     const at::Tensor workspace =
         at::empty({static_cast<int64_t>(workspaceSize)}, at::TensorOptions(device).dtype(at::kByte));
-    void* stream = c10_npu::getCurrentNPUStream().stream(false);  // false: do not wait for the task queue
     at_npu::native::OpCommand::RunOpApi(op->name, [op, arguments, keptTexts, address = workspace.data_ptr(),
                                                    workspaceSize, executor, stream] {
         const int status = op->functions.launch(address, workspaceSize, executor, stream);

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -15,7 +16,8 @@ import torch_npu
 
 import normkit
 from normkit import aclnn
-from normkit.aclnn.npu import npu_launcher
+from normkit.aclnn.errors import TILING_REFUSED
+from normkit.aclnn.npu import npu_launcher, npu_package
 from normkit.cases import CASES
 
 ACL = ctypes.CDLL("libascendcl.so")
@@ -155,6 +157,30 @@ def check_a_new_thread_can_launch():
     thread.start()
     thread.join()
     torch.testing.assert_close(results[0].cpu(), NORMALISED, atol=1e-4, rtol=0)
+
+
+def check_a_new_thread_has_its_device_before_tiling():
+    # CANN takes the number of cores from the thread's device. Allocating an output would set it too.
+    x, scale, devices = ROW.npu(), torch.zeros(1, 4).npu(), []
+    inputs, attrs = [x, scale, None, None, None], [1e-5, "layer", 1.0, None]
+    outputs = [torch.empty_like(x), x.new_empty(1, 1, 1), x.new_empty(1, 1, 1)]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int)
+    def phase_one():
+        device = ctypes.c_int32(-1)
+        ACL.aclrtGetDevice(ctypes.byref(device))
+        devices.append(device.value)
+        return TILING_REFUSED
+
+    phase_one.__name__ = "phase one"
+    with (
+        mock.patch.object(npu_package(), "entry_points", return_value=(phase_one, phase_one)),
+        mock.patch.dict(getattr(npu_launcher(), "_bindings", {}), clear=True),
+        ThreadPoolExecutor(1) as thread,
+        pytest.raises(ValueError, match=str(TILING_REFUSED)),
+    ):
+        thread.submit(aclnn.run_on_npu, "NkAdaLayerNorm", inputs, attrs, outputs).result()
+    assert devices == [0]
 
 
 def check_cpu_tensors_stay_on_the_cpu():
