@@ -187,9 +187,11 @@ void RequestLaunch(gert::TilingContext& context, uint32_t cores, uint64_t key, u
     if (workspace == nullptr) {
         Refuse("CANN gave tiling no place for a workspace size");
     }
-    // The kernel's part starts after the system's, whatever address it is given.
+    // The kernel's part starts after the system's, whatever address it is given. CANN puts its contiguous
+    // copies of strided inputs straight after both, so an odd size would misalign every read of them.
+    constexpr uint64_t kAlignment = 512;
     *workspace = platform_ascendc::PlatformAscendC(context.GetPlatformInfo()).GetLibApiWorkSpaceSize() +
-                 workspaceBytes;
+                 RoundUp(workspaceBytes, kAlignment);
     Require(context.SetBlockDim(cores) == ge::GRAPH_SUCCESS && context.SetTilingKey(key) == ge::GRAPH_SUCCESS,
             "CANN did not take the core count or the tiling key");
     // Batch mode starts all cores together. Without it two streams can each hold cores that the other's

@@ -95,7 +95,8 @@ bool WritesAnything(const std::vector<Slot>& slots) {
     });
 }
 
-// CANN would hand any other strided tensor to the kernel as if it were contiguous.
+// CANN would hand any other strided tensor to the kernel as if it were contiguous. As there, the copies
+// start where the size that tiling asked for ends, aligned or not.
 void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
     const bool autoContiguous = std::any_of(schema.inputs.begin(), schema.inputs.end(),
                                             [](const OperandSchema& input) { return input.autoContiguous; });
@@ -106,10 +107,9 @@ void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
         if (slot.role != ArgumentRole::kInput || !autoContiguous) {
             throw Failure(kInvalidParameter, schema.type + ": " + slot.name + " must be contiguous");
         }
-        const uint64_t offset =
-            (call.workspaceBytes + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
-        slot.stagingOffset = offset;
-        call.workspaceBytes = offset + slot.tensor->Bytes();
+        slot.stagingOffset = call.workspaceBytes;
+        call.workspaceBytes +=
+            (slot.tensor->Bytes() + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
     }
 }
 

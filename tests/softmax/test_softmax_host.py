@@ -113,6 +113,7 @@ def check_plan(op, shape, dtype, cores):
     assert tiling.key == (plan.axis.pieces > 1)
     assert tiling.schedule_mode == 1 or plan.groups == 1
     assert tiling.workspace_bytes - SYSTEM_WORKSPACE <= 8 << 20
+    assert tiling.workspace_bytes % 512 == 0  # CANN's copies of strided inputs start here
     if math.prod(shape) >= 1 << 23:
         assert plan.cores >= cores // 2, (op, shape)
 
