@@ -105,8 +105,11 @@ def autocasts_to_float32(x: Tensor) -> bool:
 
 
 def dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised contiguous tensor of the same shape, in half the time of ``new_empty``."""
-    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+    """An uninitialised contiguous tensor of the same shape."""
+    # empty_like takes half the time, but torch_npu's keeps a private format, which no kernel here can write.
+    if tensor.is_cpu:
+        return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+    return tensor.new_empty(tensor.shape, dtype=dtype)
 
 
 def gradient_like(operand: Tensor | None, wanted: bool, sibling: Tensor) -> Tensor:

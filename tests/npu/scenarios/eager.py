@@ -19,6 +19,7 @@ from normkit import aclnn
 from normkit.aclnn.errors import TILING_REFUSED
 from normkit.aclnn.npu import npu_launcher, npu_package
 from normkit.cases import CASES
+from support import forward_backward
 
 ACL = ctypes.CDLL("libascendcl.so")
 STEPS = 3
@@ -187,22 +188,36 @@ def check_cpu_tensors_stay_on_the_cpu():
     assert_normalises("cpu")
 
 
-def check_a_private_format_is_converted():
+@contextmanager
+def private_formats_allowed():
+    torch.npu.config.allow_internal_format = True
+    try:
+        yield
+    finally:
+        torch.npu.config.allow_internal_format = False
+
+
+@private_formats_allowed()
+def check_a_private_format_is_converted_and_not_inherited():
     # FRACTAL_NZ keeps a [16, 32] matrix as two [16, 16] blocks. Converting is a built-in operator of
     # CANN's, so the test does it in CANN's place.
-    x = torch.randn(16, 32).half()
-    torch.npu.config.allow_internal_format = True
+    x, dy = torch.randn(2, 16, 32).half()
     blocked = torch_npu.empty_with_format(x.shape, dtype=x.dtype, device="npu", acl_format=29)
-    torch.npu.config.allow_internal_format = False
     assert torch_npu.get_npu_format(blocked) == 29
     blocks = x.view(16, 2, 16).transpose(0, 1).contiguous()
     ctypes.memmove(blocked.data_ptr(), blocks.data_ptr(), blocks.nbytes)
+    scale = torch.zeros(32, dtype=x.dtype, device="npu")
 
-    with mock.patch.object(torch_npu, "npu_format_cast", return_value=x.npu()) as convert:
-        out = normkit.ada_layer_norm(blocked, torch.zeros(32, dtype=x.dtype, device="npu"))
-    (((converted, target_format), _),) = convert.call_args_list
-    assert (converted.data_ptr(), target_format) == (blocked.data_ptr(), 2)
-    torch.testing.assert_close(out.cpu(), torch.nn.functional.layer_norm(x, (32,)))
+    for function in (
+        lambda t: normkit.ada_layer_norm(t, scale),
+        lambda t: normkit.layer_norm(t, 32),
+        normkit.softmax,
+    ):
+        with mock.patch.object(torch_npu, "npu_format_cast", return_value=x.npu()) as convert:
+            results = forward_backward(function, [blocked], dy.npu())
+        assert {(t.data_ptr(), to) for (t, to), _ in convert.call_args_list} == {(blocked.data_ptr(), 2)}
+        for result, plain in zip(results, forward_backward(function, [x.npu()], dy.npu()), strict=True):
+            assert torch.equal(result.cpu(), plain.cpu())
 
 
 def check_a_tiling_refusal_is_raised_at_once_and_nothing_is_lost():
