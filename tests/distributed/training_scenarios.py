@@ -54,7 +54,8 @@ def train(parameters, forward, x, condition, target):
     losses = []
     for _ in range(STEPS):
         optimiser.zero_grad()
-        loss = (forward(x, condition).float() - target).square().mean()
+        # Not mean(): on a split tensor it needs a reduction that gloo lacks in torch 2.7.
+        loss = (forward(x, condition).float() - target).square().sum() / target.numel()
         loss.backward()
         optimiser.step()
         losses.append(loss.detach())

@@ -67,7 +67,9 @@ def test_the_report_names_just_the_norms_whose_output_is_modulated(name):
     while pending:
         node = pending.pop()
         for source in {source for source, _ in node.next_functions} - {None}:
-            whole = source.next_functions[0][0] if source.name() == "SliceBackward0" else source
+            whole = source
+            while whole is not None and whole not in outputs and whole.name() == "SliceBackward0":
+                whole = whole.next_functions[0][0]
             if node.name() == "MulBackward0" and whole in outputs:
                 modulated.add(outputs[whole])
             if source not in seen:

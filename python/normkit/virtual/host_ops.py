@@ -200,4 +200,6 @@ def install() -> None:
         for name in torch._C._dispatch_get_all_op_names():
             if library := libraries.get(name.partition("::")[0]):
                 for key, kernel in _kernels(name).items():
-                    library.impl(name, kernel, key, allow_override=True)
+                    # What allow_override=True does, which torch 2.7 lacks.
+                    torch.library._impls.discard(f"{name.replace('::', '/')}/{key}")
+                    library.impl(name, kernel, key)
