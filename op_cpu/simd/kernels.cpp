@@ -10,19 +10,21 @@ namespace {
 
 // Per-token modulation moves as many bytes through the two conversions as through the row kernels.
 template <class T>
-NK_INLINE auto PrefetcherOfNextRow(Rows rows, int64_t width) {
-    return [next = Lookahead<T>(rows, 0, width)]() mutable NK_INLINE_LAMBDA {
+struct NextRowPrefetcher {
+    Lookahead<T> next;
+
+    NK_INLINE void operator()() {
         next.Advance();
         next.Advance();
-    };
-}
+    }
+};
 
 template <class T>
 void WidenRow(Rows from, float offset, float* to, int64_t width) {
     const auto widen = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
         Store(to + column, Inside(Load(RowAt<T>(from, 0) + column, extent) + offset, extent));
     };
-    ForEachStep(0, width, widen, PrefetcherOfNextRow<T>(from, width));
+    ForEachStep(0, width, widen, NextRowPrefetcher<T>{{from, 0, width}});
 }
 
 template <class T>
@@ -30,7 +32,7 @@ void NarrowRow(const float* from, Rows to, int64_t width) {
     const auto narrow = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
         Store(RowAt<T>(to, 0) + column, Load(from + column), extent);
     };
-    ForEachStep(0, width, narrow, PrefetcherOfNextRow<T>(to, width));
+    ForEachStep(0, width, narrow, NextRowPrefetcher<T>{{to, 0, width}});
 }
 
 void MultiplyAdd(const float* a, const float* b, const float* c, float* to, int64_t width) {

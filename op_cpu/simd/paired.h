@@ -46,9 +46,9 @@ public:
 private:
     template <bool kToPaired>
     void Reorder() {
-        for (float* step = buffer_; step + kStep <= buffer_ + width_; step += kStep) {
-            const Step from = Load(step);
-            Store(step, {Pick<kToPaired, 0>(from), Pick<kToPaired, kLanes>(from)});
+        for (int64_t column = 0; column + kStep <= width_; column += kStep) {
+            const Step from = Load(buffer_ + column);
+            Store(buffer_ + column, {Pick<kToPaired, 0>(from), Pick<kToPaired, kLanes>(from)});
         }
     }
 
