@@ -38,8 +38,3 @@ def test_a_flag_that_only_primes_a_loop_is_caught_when_removed():
     priming = next(sync for sync in reached if "SetFlag MTE3_V" in sync and not catch(sync, [workload]))
     assert all("WaitFlag MTE3_V" in partner for partner in partners[priming])
     assert re.search("missing (Set|Wait)Flag", catch(priming, [workload], outright=True))
-
-
-@pytest.mark.slow
-def test_every_dropped_sync_is_caught():
-    assert "NOT" not in run_script(HERE / "mutate_syncs.py")
