@@ -47,6 +47,20 @@ def test_compiles_broadcast_modulation():
     assert_differentiates_like(compiled, ada_formula, (randn(2, 5, 8), randn(8).half(), randn(1, 5, 8)))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_dynamo_stays_out_of_a_kernel_that_an_eager_fallback_calls(backend, mode):
+    @torch.compiler.disable(recursive=False)
+    def fallback(x, scale):
+        return torch.ops.normkit.ada_layer_norm(x, scale)[0]
+
+    graphs = []
+    compiled = torch.compile(lambda *args: fallback(*args), backend=lambda gm, _: graphs.append(gm) or gm)
+    with mode():
+        x, scale, *_ = ada_inputs(2, 3, 8)
+        assert torch.equal(compiled(x, scale), normkit.ada_layer_norm(x, scale))
+    assert not graphs
+
+
 def test_inductor_runs_the_backend_chosen_at_run_time():
     compiled = torch.compile(both_norms, fullgraph=True, dynamic=True)
     x, *rest = ada_inputs(2, 16, 48)

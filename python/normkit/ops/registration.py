@@ -1,7 +1,7 @@
 """Turns an Operator into a torch op with a fake kernel, autograd and torch.func support."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from normkit.aclnn.converters import attach_converter
 from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
 
 _LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyped-call]
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 
 # The dispatch keys that may follow autograd, and those among them that are just the device.
@@ -22,6 +23,17 @@ _ONLY_DEVICE_LEFT: dict[int, bool] = {}
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode AD is on. Neither can see through a kernel."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def hidden_from_dynamo(kernel: _Kernel) -> _Kernel:
+    """Where a compiled function falls back to eager, Dynamo would trace the Python kernels that it reaches.
+
+    ``torch.compiler.disable`` does the same, but imports Dynamo, which takes seconds, and slows each call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def call(operator: Operator, *args: Any) -> Tensor:
@@ -37,6 +49,7 @@ def register(operator: Operator) -> Operator:
     defaults = operator.defaults
 
     def as_kernel(function: Callable[..., Outputs]) -> Callable[..., Tensor | Outputs]:
+        @hidden_from_dynamo
         def kernel(*args: Any) -> Tensor | Outputs:
             outputs = function(*args, *defaults[len(args) :])
             return outputs if len(outputs) > 1 else outputs[0]
@@ -95,6 +108,7 @@ def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
     # Function.apply only adds support for torch.func, whose wrappers never get this far.
     apply = super(torch.autograd.Function, function).apply
 
+    @hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Tensor | Outputs:
         args += defaults[len(args) :]
         inputs = args[:input_count]

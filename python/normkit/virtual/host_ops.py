@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from normkit.aclnn.npu import PLAIN_FORMATS
+from normkit.ops.registration import hidden_from_dynamo
 
 # torch_npu's own kernels for these only allocate or describe memory, or end in an operator that is replaced.
 _KEPT = {
@@ -96,6 +97,7 @@ def _device_of(op: Any, values: list[Any]) -> torch.device:
     return next(device for device in candidates if device.type == "npu")
 
 
+@hidden_from_dynamo
 def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
     values = tree_leaves((args, kwargs))
     device = _device_of(op, values)
