@@ -1,37 +1,14 @@
-"""The manual's samples run, its commands exist and its links lead somewhere."""
+"""The manual's Python samples run, and its links lead somewhere."""
 
 import doctest
 import re
-import shlex
 import sys
 from importlib import import_module
-from pathlib import Path
-from typing import NamedTuple
 
-import pytest
 import torch
+from manual import BLOCK, PAGES, ROOT, blocks_of, pages_where
 
 import normkit
-from normkit.cli import build_parser
-
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
-BLOCK = re.compile(r"^(?:<!-- excerpt: (\S+) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-class Block(NamedTuple):
-    source: str
-    language: str
-    code: str
-
-
-def blocks_of(page):
-    return [Block(*found) for found in BLOCK.findall(page.read_text(encoding="utf-8"))]
-
-
-def pages_where(wanted):
-    pages = [page for page in PAGES if any(map(wanted, blocks_of(page)))]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def is_runnable(block):
@@ -69,21 +46,6 @@ def test_excerpts_are_in_their_files(page):
             lines = {line.strip() for line in (ROOT / block.source).read_text().splitlines()}
             missing = [line for line in block.code.splitlines() if line.strip() not in lines | {""}]
             assert not missing, f"not in {block.source}"
-
-
-@pages_where(lambda block: block.language == "sh")
-def test_commands_exist(page):
-    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
-    script = "".join(block.code for block in blocks_of(page) if block.language == "sh")
-    for line in script.replace("\\\n", " ").splitlines():
-        program, *words = shlex.split(line, comments=True) or [""]
-        if program == "normkit":
-            build_parser().parse_args(words)
-        if program == "make":
-            assert set(words) <= targets, line
-        for word in words:
-            if word.startswith(("examples/", "benchmarks/", "tests/")):
-                assert (ROOT / word).exists(), line
 
 
 @pages_where(lambda block: True)

@@ -86,7 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
     names = parser.parse_args().cases
-    print("finding the syncs; the whole run takes about a quarter of an hour", file=sys.stderr)
+    print("finding the syncs; a run over every operator takes about a quarter of an hour", file=sys.stderr)
     reached, partners = find_syncs(
         Workload(case, shape, dtype)
         for case in select_cases(names)

@@ -1,0 +1,83 @@
+"""The manual's shell samples run. Those that cannot are at least well formed."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+from manual import PAGES, ROOT, blocks_of, pages_where
+
+from normkit.aclnn import TOOLKIT
+from normkit.cli import build_parser
+from support import environment_with_dev_programs
+from virtual_npu import virtual_environment
+
+# How a line starts, and what covers it instead.
+NOT_RUN = {
+    "pip install": "make install-check",
+    "make build": "CI's own command",
+    "make lint test": "CI's own command",
+    "source /usr/local/Ascend": "needs CANN",
+    "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",
+    "torchrun": "distributed/test_torchrun_example.py, which keeps it on loopback",
+    "python benchmarks/diffusers_blocks.py": "patching/test_training.py, at a small size",
+}
+# Whole lines that take minutes, and the options that shorten them.
+SHORTENED = {
+    "normkit bench": "ada_layer_norm/plain --shape 2,8,64 --dtype bf16 --rounds 1 --no-compile",
+    "python benchmarks/softmax_spread.py": "--samples 1 --mib 1",
+}
+
+
+def commands_of(block):
+    lines = block.code.replace("\\\n", " ").splitlines()
+    return [command for line in lines if (command := re.sub(r"(^|\s)#.*", "", line).strip())]
+
+
+def scripts():
+    """Each block's lines that can run, once: the two READMEs share theirs."""
+    found = {}
+    for page in PAGES:
+        for number, block in enumerate(b for b in blocks_of(page) if b.language == "sh"):
+            commands = [command for command in commands_of(block) if not command.startswith(tuple(NOT_RUN))]
+            script = "\n".join(f"{command} {SHORTENED.get(command, '')}" for command in commands)
+            # This builds every kernel again, with the stand-in for the toolkit.
+            marks = [pytest.mark.slow] if "make installer" in commands else []
+            if script:
+                found.setdefault(script, pytest.param(script, id=f"{page.name}-{number}", marks=marks))
+    return found.values()
+
+
+@pytest.mark.parametrize("script", scripts())
+def test_shell_samples_run(script, tmp_path):
+    for entry in ROOT.iterdir():
+        if entry.name != "build":
+            (tmp_path / entry.name).symlink_to(entry)
+    environment = environment_with_dev_programs()
+    environment["NORMKIT_CACHE_DIR"] = virtual_environment()["NORMKIT_CACHE_DIR"]
+    if "make installer" in script:
+        environment |= {"ASCEND_HOME_PATH": str(TOOLKIT), "LD_LIBRARY_PATH": str(TOOLKIT / "lib64")}
+        script = script.replace("build/installer/", f"{ROOT}/build/installer/")
+    script = re.sub(r"(?<![^\s=])/(tmp|opt)/", f"{tmp_path}/", script)
+    done = subprocess.run(
+        ["bash", "-ec", f'normkit() {{ python -m normkit "$@"; }}\n{script}'],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pages_where(lambda block: block.language == "sh")
+def test_commands_exist(page):
+    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    for command in (c for block in blocks_of(page) if block.language == "sh" for c in commands_of(block)):
+        program, *words = shlex.split(command)
+        if program == "normkit":
+            build_parser().parse_args(words)
+        if program == "make":
+            assert set(words) <= targets, command
+        for word in words:
+            if word.startswith(("examples/", "benchmarks/", "tests/")):
+                assert (ROOT / word).exists(), command
