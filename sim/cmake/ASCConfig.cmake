@@ -112,8 +112,8 @@ endfunction()
 
 function(npu_op_kernel_options target op_type)
     _ascsim_parse(npu_op_kernel_options "${ARGN}" OPTIONS "" "OPTIONS;COMPUTE_UNIT")
-    # The long options are the device compiler's own.
-    list(FILTER ARG_OPTIONS EXCLUDE REGEX "^--")
+    # The long options and those for LLVM are the device compiler's own.
+    list(FILTER ARG_OPTIONS EXCLUDE REGEX "^(--|-mllvm$|-cce-)")
     list(TRANSFORM ARG_OPTIONS PREPEND --option=${op_type}=)
     set_property(GLOBAL APPEND PROPERTY ascsim_${target}_arguments ${ARG_OPTIONS})
 endfunction()
