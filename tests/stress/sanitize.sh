@@ -6,7 +6,8 @@ cd "$(dirname "$0")/../.."
 
 copy=$PWD/build/sanitized
 mkdir -p "$copy"
-rm -rf "$copy/python" "$copy/tests"
+# The build globs its sources, so a file that has been deleted must not linger. The objects stay.
+find "$copy" -mindepth 1 -maxdepth 1 ! -name build -exec rm -rf {} +
 cp -a CMakeLists.txt LICENSE README.md pyproject.toml setup.py cmake op_* python sim tests "$copy"
 cd "$copy"
 
