@@ -208,16 +208,18 @@ def check_a_private_format_is_converted_and_not_inherited():
     ctypes.memmove(blocked.data_ptr(), blocks.data_ptr(), blocks.nbytes)
     scale = torch.zeros(32, dtype=x.dtype, device="npu")
 
-    for function in (
-        lambda t: normkit.ada_layer_norm(t, scale),
-        lambda t: normkit.layer_norm(t, 32),
-        normkit.softmax,
+    normalised = torch.nn.functional.layer_norm(x, (32,))
+    for function, expected in (
+        (lambda t: normkit.ada_layer_norm(t, scale), normalised),
+        (lambda t: normkit.layer_norm(t, 32), normalised),
+        (normkit.softmax, x.softmax(-1)),
     ):
         with mock.patch.object(torch_npu, "npu_format_cast", return_value=x.npu()) as convert:
             results = forward_backward(function, [blocked], dy.npu())
         assert {(t.data_ptr(), to) for (t, to), _ in convert.call_args_list} == {(blocked.data_ptr(), 2)}
         for result, plain in zip(results, forward_backward(function, [x.npu()], dy.npu()), strict=True):
             assert torch.equal(result.cpu(), plain.cpu())
+        torch.testing.assert_close(results[0].cpu(), expected)
 
 
 def check_a_tiling_refusal_is_raised_at_once_and_nothing_is_lost():
