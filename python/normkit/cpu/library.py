@@ -140,7 +140,7 @@ def launch(
     The last axis of each output must be contiguous.
     """
     rank, threads = len(shape), torch.get_num_threads()
-    isa = instruction_sets().index(_forced_isa or _default_isa())
+    isa = instruction_sets().index(instruction_set())
     problem = _PACK_PROBLEM[rank](isa, threads, rank, group_axes, epsilon, scale_offset, *shape)
     if _call(kernel, problem, [*inputs, *outputs]):
         raise MemoryError(f"normkit's CPU kernels have no memory for their buffers at shape {list(shape)}")

@@ -65,7 +65,7 @@ def register(operator: Operator) -> Operator:
 
 
 def _any_requires_grad(tensors: Sequence[Tensor | None]) -> bool:
-    # torch._C has this too, but not in torch 2.7. A generator would cost three times as much.
+    # torch._C has this too, but not in torch 2.7. A loop spares each call a generator.
     for tensor in tensors:  # noqa: SIM110
         if tensor is not None and tensor.requires_grad:
             return True
@@ -112,6 +112,7 @@ def _autograd_kernel(operator: Operator) -> Callable[..., Tensor | Outputs]:
     def kernel(keys: Any, *args: Any) -> Tensor | Outputs:
         args += defaults[len(args) :]
         inputs = args[:input_count]
+        # With only the device left, a second dispatch would just cost time.
         run = operator.run if _only_device_left(keys) else below_autograd
         if transforms_active():
             outputs = operator.run_reference(*args)
