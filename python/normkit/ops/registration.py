@@ -1,39 +1,23 @@
 """Turns an Operator into a torch op with a fake kernel, autograd and torch.func support."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from normkit._torch_internals import hidden_from_dynamo as hidden_from_dynamo
+from normkit._torch_internals import transforms_active as transforms_active
 from normkit.aclnn.converters import attach_converter
 from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
 
 _LIBRARY: Any = torch.library.Library("normkit", "DEF")  # type: ignore[no-untyped-call]
-_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 
 # The dispatch keys that may follow autograd, and those among them that are just the device.
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 _DEVICE_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
 _ONLY_DEVICE_LEFT: dict[int, bool] = {}
-
-
-def transforms_active() -> bool:
-    """Whether torch.func or forward-mode AD is on. Neither can see through a kernel."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def hidden_from_dynamo(kernel: _Kernel) -> _Kernel:
-    """Where a compiled function falls back to eager, Dynamo would trace the Python kernels that it reaches.
-
-    ``torch.compiler.disable`` does the same, but imports Dynamo, which takes seconds, and slows each call.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def call(operator: Operator, *args: Any) -> Tensor:
