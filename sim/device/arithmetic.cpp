@@ -126,6 +126,28 @@ void ComputeInteger(const VectorCall& call, const PackedLanes& lanes) {
                   nullptr, BitCast<T>(call.scalar), reinterpret_cast<T*>(lanes.result)});
 }
 
+// A signed shift keeps the sign bit, in either direction.
+template <typename T>
+void ComputeBits(const VectorCall& call, const PackedLanes& lanes) {
+    const auto* a = reinterpret_cast<const T*>(lanes.src0);
+    const auto* b = reinterpret_cast<const T*>(lanes.src1);
+    const Operands<T> operands{lanes.count, a, b, nullptr, 0, reinterpret_cast<T*>(lanes.result)};
+    const uint64_t by = call.scalar;
+    constexpr uint64_t kSign = std::is_signed_v<T> ? uint64_t{1} << (8 * sizeof(T) - 1) : 0;
+    const bool rounds = kSign != 0 && call.rounding != Rounding::kNone;
+    const int64_t half = rounds ? (int64_t{1} << by) / 2 : 0;
+    // clang-format off
+    switch (call.op) {
+        case Op::kAnd:        return operands.Each([=](int64_t i) { return a[i] & b[i]; });
+        case Op::kOr:         return operands.Each([=](int64_t i) { return a[i] | b[i]; });
+        case Op::kShiftRight: return operands.Each([=](int64_t i) { return (a[i] + half) >> by; });
+        default:              return operands.Each([=](int64_t i) {
+            return ((static_cast<uint64_t>(a[i]) << by) & ~kSign) | (a[i] & kSign);
+        });
+    }
+    // clang-format on
+}
+
 const float* AsFloats(Type type, const uint8_t* lanes, int64_t count, std::vector<float>& spare) {
     if (type == Type::kFloat || lanes == nullptr) {
         return reinterpret_cast<const float*>(lanes);
@@ -160,6 +182,11 @@ void Compute(const VectorCall& call, const PackedLanes& lanes, bool fuseMultiply
         std::memcpy(lanes.result, lanes.src0, lanes.count * target.bytes);
     } else if (call.op == Op::kCast) {
         Convert(target.type, source, call.rounding, lanes.result, lanes.src0, lanes.count);
+    } else if (call.op == Op::kAnd || call.op == Op::kOr || IsShift(call.op)) {
+        (target.type == Type::kInt16   ? ComputeBits<int16_t>
+         : target.type == Type::kInt32 ? ComputeBits<int32_t>
+         : target.bytes == 2           ? ComputeBits<uint16_t>
+                                       : ComputeBits<uint32_t>)(call, lanes);
     } else if (target.type == Type::kInt16) {
         ComputeInteger<int16_t>(call, lanes);
     } else if (target.type == Type::kInt32) {

@@ -8,6 +8,10 @@
 
 namespace ascsim {
 
+inline bool IsShift(Op op) {
+    return op == Op::kShiftLeft || op == Op::kShiftRight;
+}
+
 struct PackedLanes {
     int64_t count;
     const uint8_t* src0;

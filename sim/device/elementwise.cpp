@@ -111,6 +111,8 @@ void Apply(Core& core, const VectorCall& call, const Footprint& dst, const Sourc
 void RunElementwise(Core& core, const VectorCall& call) {
     if (call.op == Op::kCast) {
         RequireCast(call.dst.element.type, call.src0.element.type, call.rounding);
+    } else if (IsShift(call.op)) {
+        RequireField("the shift", static_cast<int64_t>(call.scalar), int64_t{8} * call.dst.element.bytes);
     }
     const ActiveLanes active =
         ApplyMask(core, call.lanes, std::max(call.dst.element.bytes, call.src0.element.bytes));

@@ -41,8 +41,8 @@ ActiveLanes Counted(int64_t count, int64_t perRepeat) {
 const char* NameOf(Op op) {
     // clang-format off
     constexpr const char* kNames[] = {
-        "Add", "Sub", "Mul", "Div", "Max", "Min", "MulAddDst", "FusedMulAdd",
-        "Adds", "Muls", "Maxs", "Mins", "Axpy",
+        "Add", "Sub", "Mul", "Div", "Max", "Min", "And", "Or", "MulAddDst", "FusedMulAdd",
+        "Adds", "Muls", "Maxs", "Mins", "ShiftLeft", "ShiftRight", "Axpy",
         "Abs", "Relu", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Ln", "Cast", "Copy", "Duplicate", "Brcb",
         "BlockReduceSum", "BlockReduceMax", "BlockReduceMin", "WholeReduceSum", "WholeReduceMax", "WholeReduceMin",
     };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ascsim/copy.h"
+#include "ascsim/gather.h"
 #include "ascsim/kernel.h"
 #include "ascsim/pipe.h"
 #include "ascsim/reduce.h"

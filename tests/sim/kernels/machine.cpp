@@ -107,6 +107,35 @@ void Run(Instruction in) {
     // clang-format on
 }
 
+// The bit and gather instructions, as test_bits_and_gathers.py numbers them. GatherMask's count goes to the
+// image's last word.
+template <typename T>
+void RunOnIntegers(Instruction in) {
+    using Unsigned = std::make_unsigned_t<T>;
+    const auto dst = At<T>(in.address[0]);
+    const auto a = At<T>(in.address[1]);
+    const auto offsets = At<uint32_t>(in.address[2]);
+    const auto scalar = static_cast<T>(in.mode);
+    const int64_t* repeat = in.repeatStride;
+    const GatherMaskParams params(in.blockStride[1], in.repeats, repeat[1], repeat[2]);
+    const auto halves = [&](int operand) { return At<uint16_t>(in.address[operand]); };
+    const bool isCounter = in.counterMode != 0;
+    uint64_t kept = 0;
+    // clang-format off
+    switch (in.op) {
+        case 0: return And(halves(0), halves(1), halves(2), in.count);
+        case 1: return Or(halves(0), halves(1), halves(2), in.count);
+        case 2: return ShiftLeft(dst, a, scalar, in.count);
+        case 3: return ShiftRight(dst, a, scalar, in.count);
+        case 4: return ShiftRight(dst, a, scalar, in.mask, in.repeats, {}, true);
+        case 5: return in.count >= 0 ? Gather(dst, a, offsets, in.mode, in.count) : Gather(dst, a, offsets, in.mode, in.mask, in.repeats, repeat[0]);
+        case 6: GatherMask(dst, a, static_cast<uint8_t>(in.mode), isCounter, in.count, params, kept); break;
+        default: GatherMask(dst, a, At<Unsigned>(in.address[2]), isCounter, in.count, params, kept);
+    }
+    // clang-format on
+    At<T>(kImageBytes - sizeof(T)).SetValue(0, kept);
+}
+
 template <int kEvent = 1>
 void Flag(int32_t event, int32_t id, bool isWait) {
     if constexpr (kEvent < 16) {
@@ -126,7 +155,13 @@ extern "C" void Execute(GM_ADDR before, GM_ADDR after, GM_ADDR /*workspace*/, GM
     const TPipe pipe;
     DataCopy(At<uint8_t>(0), Global<uint8_t>(before), kImageBytes);
     PipeBarrier<PIPE_ALL>();
-    instruction.type == 0 ? Run<float>(instruction) : Run<half>(instruction);
+    constexpr void (*kByType[])(Instruction) = {Run<float>,
+                                                Run<half>,
+                                                RunOnIntegers<int16_t>,
+                                                RunOnIntegers<uint16_t>,
+                                                RunOnIntegers<int32_t>,
+                                                RunOnIntegers<uint32_t>};
+    kByType[instruction.type](instruction);
     PipeBarrier<PIPE_ALL>();
     DataCopy(Global<uint8_t>(after), At<uint8_t>(0), kImageBytes);
 }

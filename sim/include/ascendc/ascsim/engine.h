@@ -123,8 +123,8 @@ void FlushScalarCache(const GlobalRef& at, bool wholeCache, Site site);
 // The engine tells kinds by this order: two sources first, and reductions last, as sum, maximum, minimum.
 // clang-format off
 enum class Op : uint8_t {
-    kAdd, kSub, kMul, kDiv, kMax, kMin, kMulAddDst, kFusedMulAdd,
-    kAdds, kMuls, kMaxs, kMins, kAxpy,
+    kAdd, kSub, kMul, kDiv, kMax, kMin, kAnd, kOr, kMulAddDst, kFusedMulAdd,
+    kAdds, kMuls, kMaxs, kMins, kShiftLeft, kShiftRight, kAxpy,
     kAbs, kRelu, kSqrt, kRsqrt, kReciprocal, kExp, kLn, kCast, kCopy, kDuplicate, kBrcb,
     kBlockReduceSum, kBlockReduceMax, kBlockReduceMin, kWholeReduceSum, kWholeReduceMax, kWholeReduceMin,
 };
@@ -178,6 +178,9 @@ struct TransposeCall {
 void Transpose(const TransposeCall& call, Site site);
 void Elementwise(const VectorCall& call, Site site);
 void Broadcast(const VectorCall& call, Site site);
+void GatherByOffset(const VectorCall& call, Site site);  // src1 holds byte offsets from src0 + scalar
+// Keeps the lanes of src0 that the built-in pattern `scalar` names, or else src1's bits. Returns how many.
+uint64_t GatherByPattern(const VectorCall& call, bool isCounter, Site site);
 void Reduce(const VectorCall& call, Site site);
 void ReduceSumOfCount(const VectorCall& call, Site site);
 void ReduceSumOfRepeats(const VectorCall& call, Site site);  // src1 is the work buffer

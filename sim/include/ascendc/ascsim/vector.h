@@ -130,6 +130,18 @@ constexpr void RequireArithmetic() {
 }
 
 template <typename T>
+constexpr void RequireInteger() {
+    static_assert(kIsOneOf<T, int16_t, uint16_t, int32_t, uint32_t>,
+                  "a shift takes 16-bit and 32-bit integers");
+}
+
+// Given 32-bit types, CANN's count form builds, and then covers half the elements on A2 only.
+template <typename T>
+constexpr void RequireBitwise() {
+    static_assert(kIsOneOf<T, int16_t, uint16_t>, "And and Or take 16-bit integers: use ReinterpretCast");
+}
+
+template <typename T>
 constexpr void RequireMovable() {
     static_assert(sizeof(T) == 2 || sizeof(T) == 4, "this instruction takes 16-bit and 32-bit types");
 }
@@ -170,12 +182,12 @@ constexpr void RequireAccumulator() {
         Name<T>(dst, src0, src1, count);                                                                    \
     }
 
-#define ASCSIM_WITH_SCALAR(Name)                                                                      \
+#define ASCSIM_WITH_SCALAR(Name, Require)                                                             \
     template <typename T, bool isSetMask = true>                                                      \
     inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,      \
                      ascsim::Mask mask, ascsim::Repeats repeatTime, const UnaryRepeatParams& params,  \
                      ascsim::Site site = ascsim::Site()) {                                            \
-        ascsim::RequireArithmetic<T>();                                                               \
+        ascsim::Require<T>();                                                                         \
         const auto lanes = mask.Repeated(repeatTime, isSetMask);                                      \
         const auto bits = ascsim::BitCast<uint64_t>(scalarValue);                                     \
         ascsim::Elementwise(ascsim::Unary(ascsim::Op::k##Name, dst, src, lanes, params, bits), site); \
@@ -183,7 +195,7 @@ constexpr void RequireAccumulator() {
     template <typename T, bool isSetMask = true>                                                      \
     inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,      \
                      ascsim::Count count, ascsim::Site site = ascsim::Site()) {                       \
-        ascsim::RequireArithmetic<T>();                                                               \
+        ascsim::Require<T>();                                                                         \
         const auto lanes = ascsim::First(count, isSetMask);                                           \
         const auto bits = ascsim::BitCast<uint64_t>(scalarValue);                                     \
         ascsim::Elementwise(ascsim::Unary(ascsim::Op::k##Name, dst, src, lanes, {}, bits), site);     \
@@ -212,12 +224,16 @@ ASCSIM_BINARY(Sub, RequireArithmetic)
 ASCSIM_BINARY(Mul, RequireArithmetic)
 ASCSIM_BINARY(Max, RequireArithmetic)
 ASCSIM_BINARY(Min, RequireArithmetic)
+ASCSIM_BINARY(And, RequireBitwise)
+ASCSIM_BINARY(Or, RequireBitwise)
 ASCSIM_BINARY(Div, RequireFloating)
 ASCSIM_BINARY(FusedMulAdd, RequireFloating)
-ASCSIM_WITH_SCALAR(Adds)
-ASCSIM_WITH_SCALAR(Muls)
-ASCSIM_WITH_SCALAR(Maxs)
-ASCSIM_WITH_SCALAR(Mins)
+ASCSIM_WITH_SCALAR(Adds, RequireArithmetic)
+ASCSIM_WITH_SCALAR(Muls, RequireArithmetic)
+ASCSIM_WITH_SCALAR(Maxs, RequireArithmetic)
+ASCSIM_WITH_SCALAR(Mins, RequireArithmetic)
+ASCSIM_WITH_SCALAR(ShiftLeft, RequireInteger)
+ASCSIM_WITH_SCALAR(ShiftRight, RequireInteger)
 ASCSIM_UNARY(Abs)
 ASCSIM_UNARY(Relu)
 ASCSIM_UNARY(Sqrt)
@@ -225,6 +241,17 @@ ASCSIM_UNARY(Rsqrt)
 ASCSIM_UNARY(Reciprocal)
 ASCSIM_UNARY(Exp)
 ASCSIM_UNARY(Ln)
+
+template <typename T, bool isSetMask = true>
+inline void ShiftRight(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,
+                       ascsim::Mask mask, ascsim::Repeats repeatTime, const UnaryRepeatParams& params,
+                       bool roundEn, ascsim::Site site = ascsim::Site()) {
+    ascsim::RequireInteger<T>();
+    auto call = ascsim::Unary(ascsim::Op::kShiftRight, dst, src, mask.Repeated(repeatTime, isSetMask), params,
+                              ascsim::BitCast<uint64_t>(scalarValue));
+    call.rounding = roundEn ? ascsim::Rounding::kNearestAway : ascsim::Rounding::kNone;
+    ascsim::Elementwise(call, site);
+}
 
 template <typename T, typename U, bool isSetMask = true>
 inline void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1,
