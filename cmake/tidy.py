@@ -1,5 +1,6 @@
 """Runs clang-tidy once on each C++ source: with the last build's flags, or those that its test uses."""
 
+import argparse
 import json
 import os
 import shlex
@@ -54,8 +55,20 @@ def other_sources() -> dict[Path, list[str]]:
     return {source: ["c++", *flags, "-c", str(source)] for source, flags in commands.items()}
 
 
+def is_chosen(source: Path, names: list[Path]) -> bool:
+    """A kernel is named by its file in op_kernel/, and compiled through a generated file that includes it."""
+    return any(source.is_relative_to(name) or f'#include "{name}' in source.read_text() for name in names)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", type=Path, help="sources or folders; default: all")
+    names = [name.resolve() for name in parser.parse_args().names]
     commands = built_sources() | other_sources()
+    if names:
+        commands = {source: words for source, words in commands.items() if is_chosen(source, names)}
+    if not commands:
+        parser.error("none of these is compiled; for a header, name a source that includes it")
     database = [
         {"directory": str(BUILD), "file": str(source), "arguments": words}
         for source, words in commands.items()
