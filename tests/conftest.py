@@ -1,8 +1,22 @@
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import normkit
 from normkit.backend import BACKENDS
+
+# The ordinary suite makes the same draws on every run. `--hypothesis-profile nightly` makes new ones, and more.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    print_blob=True,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.register_profile("nightly", settings.get_profile("seeded"), derandomize=False, max_examples=250)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
