@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 import normkit
 from normkit.backend import BACKENDS
 
-# The ordinary suite makes the same draws on every run. `--hypothesis-profile nightly` makes new ones, and more.
+# The ordinary suite makes the same draws every time. `--hypothesis-profile nightly` makes more, and new ones.
 settings.register_profile(
     "seeded",
     derandomize=True,
