@@ -1,25 +1,10 @@
 #include "operator.h"
 
-#include <algorithm>
-#include <cmath>
-
+#include "../op_graph/views.h"
 #include "tiling/platform/platform_ascendc.h"
 
 namespace nk {
 namespace {
-
-ElementType ElementTypeOf(ge::DataType dtype) {
-    switch (dtype) {
-        case ge::DT_FLOAT:
-            return ElementType::kFloat32;
-        case ge::DT_FLOAT16:
-            return ElementType::kFloat16;
-        case ge::DT_BF16:
-            return ElementType::kBfloat16;
-        default:
-            return ElementType::kAbsent;
-    }
-}
 
 Dims DimsOf(const gert::Shape& shape) {
     Dims dims(shape.GetDimNum());
@@ -29,65 +14,56 @@ Dims DimsOf(const gert::Shape& shape) {
     return dims;
 }
 
-Dims KnownDims(const char* name, const gert::StorageShape& shape) {
-    Dims dims = DimsOf(shape.GetStorageShape());
-    for (const int64_t size : dims) {
-        Require(size >= 0, name, " must have no negative size, got ", dims);
-    }
-    // Counted without its empty axes, so that no product of some of the sizes can overflow in a planner.
-    Dims occupied = dims;
-    std::replace(occupied.begin(), occupied.end(), int64_t{0}, int64_t{1});
-    static_cast<void>(occupied.Elements());
-    return dims;
-}
-
-ops::OpParamDef& Declare(ops::OpParamDef& operand, ops::Option kind, const std::vector<Dtypes>& combinations,
-                         size_t position) {
-    Dtypes dtypes;
-    for (const Dtypes& combination : combinations) {
-        dtypes.push_back(combination.at(position));
-    }
-    const std::vector<ge::Format> formats(dtypes.size(), ge::FORMAT_ND);
-    return operand.ParamType(kind).DataType(dtypes).Format(formats).UnknownShapeFormat(formats);
-}
-
-void ReadInputs(const Contract& contract, const gert::TilingContext& context, Call& call) {
-    for (size_t index = 0; index < contract.inputs.size(); ++index) {
-        const OperandDef& input = contract.inputs[index];
+void ReadInputs(const gert::TilingContext& context, Call& call) {
+    for (size_t index = 0; index < call.inputs.size(); ++index) {
         // In a graph an absent optional input shifts the later ones; these getters count as the OpDef does.
         const gert::StorageShape* shape = context.GetOptionalInputShape(index);
         const gert::CompileTimeTensorDesc* desc = context.GetOptionalInputDesc(index);
         if (shape != nullptr && desc != nullptr) {
-            call.dims.emplace_back(KnownDims(input.name, *shape));
-            call.dtypes.push_back(desc->GetDataType());
-        } else {
-            Require(input.kind == ops::OPTIONAL, input.name, " is missing");
-            call.dims.emplace_back();
-            call.dtypes.push_back(ge::DT_UNDEFINED);
+            const Dims sizes = DimsOf(shape->GetStorageShape());
+            RequireCountable(call.op->inputs[index].name, sizes);
+            call.inputs[index] = Operand{static_cast<Dtype>(desc->GetDataType()), sizes, DenseStrides(sizes)};
         }
     }
 }
 
 // The aclnn runtime never calls InferShape, so the caller's outputs are checked here or nowhere.
-void CheckOutputs(const Contract& contract, const gert::TilingContext& context, const Call& call) {
+void CheckOutputs(const gert::TilingContext& context, const Call& call) {
     // Compiling for static shapes, GE leaves out each optional output that no node reads, and the later ones
     // move up. Optional outputs come last, and in a graph they have the shapes that were inferred.
-    const bool someLeftOut = context.GetComputeNodeOutputNum() < contract.outputs.size();
-    for (size_t index = 0; index < contract.outputs.size(); ++index) {
-        const char* name = contract.outputs[index].name;
-        const Dims& expected = call.outputDims[index];
+    const bool someLeftOut = context.GetComputeNodeOutputNum() < call.outputs.size();
+    for (size_t index = 0; index < call.outputs.size(); ++index) {
+        const std::string_view name = call.op->outputs[index].name;
+        const Operand& expected = call.outputs[index];
         const gert::StorageShape* shape = context.GetOutputShape(index);
         const gert::CompileTimeTensorDesc* desc = context.GetOutputDesc(index);
-        if (contract.outputs[index].kind == ops::OPTIONAL && (someLeftOut || shape == nullptr)) {
+        if (call.op->outputs[index].optional && (someLeftOut || shape == nullptr)) {
             continue;  // the kernel finds a null address, and skips it
         }
         if (shape == nullptr || desc == nullptr) {
-            Require(expected.Elements() == 0, name, " is missing: it must be ", expected);
+            Require(expected.sizes.Elements() == 0, name, " is missing: it must be ", expected.sizes);
             continue;
         }
-        const Dims dims = KnownDims(name, *shape);
-        Require(dims == expected, name, " must be ", expected, ", got ", dims);
-        RequireDtype(name, desc->GetDataType(), call.outputDtypes[index]);
+        const Dims sizes = DimsOf(shape->GetStorageShape());
+        const auto dtype = static_cast<Dtype>(desc->GetDataType());
+        RequireCountable(name, sizes);
+        Require(sizes == expected.sizes, name, " must be ", expected.sizes, ", got ", sizes);
+        Require(dtype == expected.dtype, name, " must be ", expected.dtype, ", got ", dtype);
+    }
+}
+
+}  // namespace
+
+ElementType TypeOf(const Operand& operand) {
+    switch (operand.dtype) {
+        case Dtype::kFloat32:
+            return ElementType::kFloat32;
+        case Dtype::kFloat16:
+            return ElementType::kFloat16;
+        case Dtype::kBfloat16:
+            return ElementType::kBfloat16;
+        default:
+            return ElementType::kAbsent;
     }
 }
 
@@ -103,82 +79,44 @@ Chip ChipOf(const gert::TilingContext& context) {
     return chip;
 }
 
-}  // namespace
-
-ElementType Call::Type(size_t input) const {
-    return ElementTypeOf(dtypes[input]);
-}
-
-ElementType Call::OutputType(size_t output) const {
-    return outputDims[output].Elements() == 0 ? ElementType::kAbsent : ElementTypeOf(outputDtypes[output]);
-}
-
-std::vector<Dtypes> FloatCombinations(size_t count) {
-    std::vector<Dtypes> combinations(1);
-    for (size_t operand = 0; operand < count; ++operand) {
-        std::vector<Dtypes> longer;
-        for (const Dtypes& start : combinations) {
-            for (const ge::DataType dtype : kFloatDtypes) {
-                longer.push_back(start);
-                longer.back().push_back(dtype);
+ge::graphStatus InferShapesOf(const Description& op, gert::InferShapeContext* context) {
+    return WithCall(op, context->GetAttrs(), [&](Call& call) {
+        for (size_t index = 0; index < call.inputs.size(); ++index) {
+            if (const gert::Shape* shape = context->GetOptionalInputShape(index)) {
+                // A shape rule asks only whether an input is present, which any dtype says.
+                call.inputs[index] = Operand{Dtype::kFloat32, DimsOf(*shape), {}};
+            }
+            Require(call.inputs[index].Present() || op.inputs[index].optional, op.inputs[index].name,
+                    " is missing");
+        }
+        ResolveViews(call);
+        InferShapes(call);
+        for (size_t index = 0; index < call.outputs.size(); ++index) {
+            const Dims& sizes = call.outputs[index].sizes;
+            gert::Shape* shape = context->GetOutputShape(index);
+            if (shape == nullptr) {
+                Refuse(op.outputs[index].name, " is missing");
+            }
+            shape->SetDimNum(sizes.size());
+            for (size_t axis = 0; axis < sizes.size(); ++axis) {
+                shape->SetDim(axis, sizes[axis]);
             }
         }
-        combinations = longer;
-    }
-    return combinations;
+    });
 }
 
-void DeclareOperands(ops::OpDef& op, const Contract& contract, const std::vector<Dtypes>& combinations) {
-    size_t position = 0;
-    for (const OperandDef& input : contract.inputs) {
-        Declare(op.Input(input.name), input.kind, combinations, position++).AutoContiguous();
-    }
-    for (const OperandDef& output : contract.outputs) {
-        Declare(op.Output(output.name), output.kind, combinations, position++);
-    }
-}
-
-void DeclareChips(ops::OpDef& op) {
-    // CANN's defaults, but for the last: it would let GE's mixed precision cast float32 operands to float16.
-    ops::OpAICoreConfig config;
-    config.DynamicCompileStaticFlag(true)
-        .DynamicFormatFlag(true)
-        .DynamicRankSupportFlag(true)
-        .DynamicShapeSupportFlag(true)
-        .NeedCheckSupportFlag(false)
-        .PrecisionReduceFlag(false);
-    op.AICore().AddConfig("ascend910b", config).AddConfig("ascend910_93", config);
-}
-
-void InferShapesBy(const Contract& contract, gert::InferShapeContext& context) {
-    InputDims inputs(contract.inputs.size());
-    for (size_t index = 0; index < inputs.size(); ++index) {
-        if (const gert::Shape* shape = context.GetOptionalInputShape(index)) {
-            inputs[index] = DimsOf(*shape);
-        }
-        Require(inputs[index].has_value() || contract.inputs[index].kind == ops::OPTIONAL,
-                contract.inputs[index].name, " is missing");
-    }
-    const OutputDims outputs = contract.shapes(inputs, Attributes(context.GetAttrs()));
-    for (size_t index = 0; index < outputs.size(); ++index) {
-        gert::Shape* shape = context.GetOutputShape(index);
-        if (shape == nullptr) {
-            Refuse(contract.outputs[index].name, " is missing");
-        }
-        shape->SetDimNum(outputs[index].size());
-        for (size_t axis = 0; axis < outputs[index].size(); ++axis) {
-            shape->SetDim(axis, outputs[index][axis]);
+void ReadOperands(const gert::TilingContext& context, Call& call) {
+    ReadInputs(context, call);
+    ResolveViews(call);
+    InferDtypes(call);
+    InferShapes(call);
+    CheckOutputs(context, call);
+    for (Operand& output : call.outputs) {
+        output.strides = DenseStrides(output.sizes);
+        if (output.sizes.Elements() == 0) {
+            output.dtype = Dtype::kAbsent;
         }
     }
-}
-
-Call ReadCall(const Contract& contract, gert::TilingContext& context) {
-    Call call{{}, {}, {}, {}, Attributes(context.GetAttrs()), ChipOf(context)};
-    ReadInputs(contract, context, call);
-    call.outputDtypes = contract.dtypes.outputs(call.dtypes, call.attrs);
-    call.outputDims = contract.shapes(call.dims, call.attrs);
-    CheckOutputs(contract, context, call);
-    return call;
 }
 
 void RequestLaunch(gert::TilingContext& context, uint32_t cores, uint64_t key, uint64_t workspaceBytes,
@@ -199,24 +137,6 @@ void RequestLaunch(gert::TilingContext& context, uint32_t cores, uint64_t key, u
     constexpr uint32_t kBatchMode = 1;
     Require(!synchronisesCores || context.SetScheduleMode(kBatchMode) == ge::GRAPH_SUCCESS,
             "CANN did not take batch mode");
-}
-
-float ReadEpsilon(const Attributes& attrs, size_t index) {
-    const float epsilon = attrs.Float(index);
-    Require(std::isfinite(epsilon) && epsilon >= 0, "epsilon must be finite and not negative, got ", epsilon);
-    return epsilon;
-}
-
-OutputDims Masked(OutputDims outputs, const Attributes& attrs, size_t index) {
-    const std::vector<bool> mask = attrs.List<bool>(index);
-    Require(mask.size() == outputs.size(), "output_mask must have ", outputs.size(), " entries, got ",
-            mask.size());
-    for (size_t output = 0; output < outputs.size(); ++output) {
-        if (!mask[output]) {
-            outputs[output] = NoOutput();
-        }
-    }
-    return outputs;
 }
 
 }  // namespace nk

@@ -82,7 +82,7 @@ def test_wrong_shapes_are_refused_by_name(callback, op, inputs, message):
         callback(op, specs(op, inputs), *([(), outputs] if callback is host.tile else []))
 
 
-@pytest.mark.parametrize(("attrs", "message"), [([math.inf, 0.1], "momentum"), ([0.1, -1.0], "epsilon")])
+@pytest.mark.parametrize(("attrs", "message"), [([math.inf, 0.1], "momentum"), ([0.1, -1.0], "eps")])
 def test_wrong_attributes_are_refused(attrs, message):
     with pytest.raises(ValueError, match=f"{message} must be finite"):
         host.tile(GATHER, specs(GATHER, [[4, 6], [4, 6], [4], [6], [6]]), attrs)

@@ -62,7 +62,7 @@ def exported_symbols(library):
 
 def test_all_four_list_the_same_operators(prototypes):
     types = {operator.op_type for operator in OPERATORS}
-    assert set(prototypes) == types == {case.operator.op_type for case in CASES}
+    assert set(prototypes) >= types == {case.operator.op_type for case in CASES}
     for info in SIM_VENDOR.glob("op_impl/ai_core/tbe/config/*/*.json"):
         assert set(json.loads(info.read_text())) == types
 

@@ -1,18 +1,22 @@
 // Shapes as plain values, in which a graph may leave sizes (-1) or the rank ([-2]) unknown.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <ostream>
+#include <string_view>
 #include <vector>
 
-#include "../op_graph/refusal.h"
+#include "refusal.h"
 
 namespace nk {
 
 constexpr int64_t kUnknownSize = -1;
 constexpr int64_t kUnknownRank = -2;
 constexpr size_t kMaxRank = 8;
+// Far above any device's memory, and far enough below 2^63 for the kernels' offset arithmetic.
+constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 struct Dims : std::vector<int64_t> {
     using std::vector<int64_t>::vector;
@@ -24,8 +28,6 @@ struct Dims : std::vector<int64_t> {
 
     // The product of the known sizes of axes [first, last).
     int64_t Elements(size_t first, size_t last) const {
-        // Far above any device's memory, and far enough below 2^63 for the kernels' offset arithmetic.
-        constexpr int64_t kMaxElements = int64_t{1} << 48;
         int64_t product = 1;
         for (size_t axis = first; axis < last; ++axis) {
             Require(!__builtin_mul_overflow(product, at(axis), &product) && product <= kMaxElements,
@@ -45,16 +47,16 @@ struct Dims : std::vector<int64_t> {
     }
 };
 
-// Operands in OpDef order; an absent optional one has no value.
-using InputDims = std::vector<std::optional<Dims>>;
-using OutputDims = std::vector<Dims>;
-
 // The shape of an output that is masked off or has no meaning.
 inline Dims NoOutput() {
     return Dims{0};
 }
 
-// Whether the two can be one shape, once all is known.
+// Whether the two can be the same, once all is known.
+inline bool CanMatch(int64_t a, int64_t b) {
+    return a == b || a == kUnknownSize || b == kUnknownSize;
+}
+
 inline bool CanMatch(const Dims& a, const Dims& b) {
     if (!a.RankKnown() || !b.RankKnown()) {
         return true;
@@ -63,48 +65,56 @@ inline bool CanMatch(const Dims& a, const Dims& b) {
         return false;
     }
     for (size_t axis = 0; axis < a.size(); ++axis) {
-        if (a[axis] != b[axis] && a[axis] != kUnknownSize && b[axis] != kUnknownSize) {
+        if (!CanMatch(a[axis], b[axis])) {
             return false;
         }
     }
     return true;
 }
 
-inline const Dims& Required(const char* name, const std::optional<Dims>& dims) {
-    if (!dims.has_value()) {
-        Refuse(name, " is missing");
-    }
-    return *dims;
-}
-
-// An absent operand passes. `source` names the operand that implies the shape.
-inline void RequireShape(const char* name, const std::optional<Dims>& dims, const Dims& expected,
-                         const char* source) {
-    if (dims.has_value()) {
-        Require(CanMatch(*dims, expected), name, " must be ", expected, " to match ", source, ", got ",
-                *dims);
-    }
-}
-
-inline void RequireRank(const char* name, const Dims& dims, size_t least) {
-    Require(!dims.RankKnown() || (least <= dims.size() && dims.size() <= kMaxRank), name, " must have ",
-            least, " to ", kMaxRank, " axes, got ", dims);
-}
-
 // The axis as a number from 0; negative ones count from the end.
-inline size_t WrapAxis(const char* name, int64_t axis, size_t rank) {
+inline size_t WrapAxis(std::string_view name, int64_t axis, size_t rank) {
     const auto axes = static_cast<int64_t>(rank);
     Require(-axes <= axis && axis < axes, name, " must be from ", -axes, " to ", axes - 1, " for ", axes,
             " axes, got ", axis);
     return static_cast<size_t>(axis < 0 ? axis + axes : axis);
 }
 
-// The shape of row statistics: 1 on each axis from `first` on.
+// 1 on each axis from `first` on.
 inline Dims ReducedFrom(Dims dims, size_t first) {
     for (size_t axis = first; dims.RankKnown() && axis < dims.size(); ++axis) {
         dims[axis] = 1;
     }
     return dims;
+}
+
+// The shape of a weight that spans the last `axes` axes, as one axis.
+inline Dims WidthOf(const Dims& dims, size_t axes = 1) {
+    const bool known = dims.RankKnown() && std::find(dims.end() - static_cast<ptrdiff_t>(axes), dims.end(),
+                                                     kUnknownSize) == dims.end();
+    return Dims{known ? dims.Elements(dims.size() - axes, dims.size()) : kUnknownSize};
+}
+
+// The shape of the statistics of rows that span the last `axes` axes.
+inline Dims StatisticsOf(const Dims& dims, size_t axes = 1) {
+    return ReducedFrom(dims, dims.size() - axes);
+}
+
+inline Dims DenseStrides(const Dims& sizes) {
+    Dims strides(sizes.size(), 1);
+    for (size_t axis = sizes.size(); axis > 1; --axis) {
+        strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(sizes[axis - 1], 1);
+    }
+    return strides;
+}
+
+// Counts without the empty axes, so that no product of some of the sizes can overflow later.
+inline void RequireCountable(std::string_view name, Dims sizes) {
+    for (const int64_t size : sizes) {
+        Require(size >= 0, name, " must have no negative size, got ", sizes);
+    }
+    std::replace(sizes.begin(), sizes.end(), int64_t{0}, int64_t{1});
+    static_cast<void>(sizes.Elements());
 }
 
 }  // namespace nk
