@@ -4,18 +4,27 @@ Run as a script it builds normkit's operators, for C and GE users, and prints th
 """
 
 import argparse
+import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from build_host import ROOT, BuildError, cann, compute_units, is_stand_in, named_toolkit, usable_cpus
 
-
-class BuildError(RuntimeError):
-    """A step of the build failed. Its own output has been printed."""
+# CANN compiles each kernel again at every build. Its build runs this in place of Python, so that an operator
+# that is done stays done. The script's first three options name the operator, its source and the chip.
+RESUMING_PYTHON = """#!/bin/sh
+case $1 in */ascendc_compile_kernel.py) ;; *) exec {python} "$@" ;; esac
+mark={marks}/$(echo "$2 $3 $4" | cksum | tr ' ' -)
+[ -e "$mark" ] && exit
+echo "normkit: compiling ${{2#*=}} for ${{4#*=}}" >&2
+{python} "$@" && touch "$mark"
+"""
 
 
 def cmake_program() -> str:
@@ -39,7 +48,7 @@ def run(command: list[str | Path], environment: dict[str, str]) -> None:
 def build_with_cmake(
     source: Path, folder: Path, targets: list[str], settings: dict[str, object], environment: dict[str, str]
 ) -> None:
-    jobs = environment.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+    jobs = environment.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(usable_cpus())
     environment = {**environment, "CMAKE_BUILD_PARALLEL_LEVEL": jobs}
     settings = {
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
@@ -58,13 +67,9 @@ def build_with_cmake(
         run([cmake_program(), "--build", folder, "--target", target], environment)
 
 
-def is_stand_in(toolkit: Path) -> bool:
-    return (toolkit / "lib64/libascsim.so").exists()
-
-
 def toolkit_environment(toolkit: Path) -> dict[str, str]:
-    """CANN's kernel compiler is Python that imports its own packages, numpy and more. pip's isolated build
-    hides all of those, by way of PYTHONPATH."""
+    """CANN's kernel compiler is Python, run by the `python3` on PATH, and finds its own packages through
+    PYTHONPATH. pip's isolated build replaces that variable."""
     environment = {**os.environ, "ASCEND_HOME_PATH": str(toolkit)}
     paths = [path for path in environment.get("PYTHONPATH", "").split(":") if path]
     if any("pip-build-env" in path for path in paths):
@@ -75,24 +80,43 @@ def toolkit_environment(toolkit: Path) -> dict[str, str]:
     return environment
 
 
-def build_installer(project: Path, toolkit: Path, folder: Path) -> Path:
-    """Returns the .run file, which lies in `folder`."""
+def fingerprint(project: Path, toolkit: Path, units: Sequence[str]) -> str:
+    """Of all that a project's build depends on."""
+    sources = [project / "CMakeLists.txt", *sorted(project.glob("op_*/**/*"))]
+    contents = [(str(path), path.read_bytes()) for path in sources if path.is_file()]
+    tools = str(toolkit), cann.version(toolkit), os.environ.get("CXX"), os.environ.get("CXXFLAGS")
+    return hashlib.sha256(repr((contents, tools, list(units))).encode()).hexdigest()
+
+
+def resume_or_clear(folder: Path, wanted: str) -> Path:
+    """Keeps what an earlier attempt at the same build has finished. Returns the Python for CANN's build."""
+    marks = folder / f"done-{wanted}"
+    if not marks.exists():
+        # CANN copies the kernel sources once, and would go on compiling that copy.
+        shutil.rmtree(folder, ignore_errors=True)
+        marks.mkdir(parents=True)
+    python = folder / "resuming-python"
+    python.write_text(
+        RESUMING_PYTHON.format(python=shlex.quote(sys.executable), marks=shlex.quote(str(marks)))
+    )
+    python.chmod(0o755)
+    return python
+
+
+def build_installer(project: Path, toolkit: Path, folder: Path, units: Sequence[str]) -> Path:
+    """Returns the .run file, which lies in `folder`. With no `units`, the project chooses its chips."""
     # CANN 9 keeps its CMake package in the first of these, and 8.5 in the second.
     prefixes = [toolkit / "lib64/cmake", toolkit / "compiler/tikcpp/ascendc_kernel_cmake"]
     configs = [path for prefix in prefixes for path in prefix.glob("[Aa][Ss][Cc]*onfig.cmake")]
     configs = [path for path in configs if path.name in ("ASCConfig.cmake", "asc-config.cmake")]
     if not configs:
-        raise BuildError(
-            f"{toolkit} has no ASC CMake package: a CANN toolkit of version 8.5 or later is needed"
-        )
-    if not is_stand_in(toolkit):
-        # CANN copies the kernel sources once, and would go on compiling that copy.
-        shutil.rmtree(folder, ignore_errors=True)
+        raise BuildError(f"{toolkit} has no ASC CMake package, as a CANN toolkit has from {cann.OLDEST}")
     settings: dict[str, object] = {"ASC_DIR": configs[0].parent, "ASCEND_PYTHON_EXECUTABLE": sys.executable}
     if not is_stand_in(toolkit):
+        settings["ASCEND_PYTHON_EXECUTABLE"] = resume_or_clear(folder, fingerprint(project, toolkit, units))
         settings["CMAKE_BUILD_TYPE"] = "Release"
-    if units := os.environ.get("ASCEND_COMPUTE_UNIT"):
-        settings["ASCEND_COMPUTE_UNIT"] = units.replace(",", ";")
+    if units:
+        settings["ASCEND_COMPUTE_UNIT"] = ";".join(units)
     # The stand-in's `package` builds kernels and host code side by side. CANN's leaves the kernels out.
     targets = ["package"] if is_stand_in(toolkit) else ["binary", "package"]
     build_with_cmake(project, folder, targets, settings, toolkit_environment(toolkit))
@@ -122,11 +146,13 @@ def main() -> None:
     parser.add_argument("project", nargs="?", type=Path, default=ROOT, help="default: normkit's operators")
     parser.add_argument("--build-dir", type=Path, default=ROOT / "build/installer")
     args = parser.parse_args()
-    toolkit = os.environ.get("ASCEND_HOME_PATH")
-    if not toolkit:
-        sys.exit("ASCEND_HOME_PATH is not set: source the CANN toolkit's set_env.sh first")
     try:
-        print(build_installer(args.project.resolve(), Path(toolkit).resolve(), args.build_dir.resolve()))
+        toolkit = named_toolkit()
+        if not toolkit:
+            sys.exit("ASCEND_HOME_PATH is not set: source the CANN toolkit's set_env.sh first")
+        print(
+            build_installer(args.project.resolve(), toolkit, args.build_dir.resolve(), compute_units(toolkit))
+        )
     except BuildError as error:
         sys.exit(str(error))
 

@@ -19,7 +19,7 @@ FOR_KERNELS = "--checks=-bugprone-implicit-widening-of-multiplication-result"
 
 def built_sources() -> dict[Path, list[str]]:
     commands: dict[Path, list[str]] = {}
-    for project in ("host", "sim"):
+    for project in ("host/op_cpu", "host/sim", "sim"):
         for entry in json.loads((BUILD / project / "compile_commands.json").read_text()):
             source = Path(entry["file"])
             # A kernel is compiled through a generated file that includes it. Other such files are left out.

@@ -1,5 +1,6 @@
 """What `import normkit` does before it imports torch. It loads no CANN library and starts no device."""
 
+import json
 import os
 import sys
 from importlib import import_module
@@ -10,6 +11,14 @@ NATIVE = Path(__file__).resolve().parent / "_native"
 SIM_VENDOR = NATIVE / "sim/vendors/normkit"
 PACKAGE_PATH = "ASCEND_CUSTOM_OPP_PATH"
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+OLDEST_TORCH = "2.6"
+
+
+def left_out(part: str) -> str | None:
+    """Why this install has no "npu", "cpu" or "sim" part, if its build left that out."""
+    record = NATIVE / "left_out.json"
+    reason = json.loads(record.read_text()).get(part) if record.exists() else None
+    return f"normkit was installed without it: {reason}" if reason else None
 
 
 def on_virtual_npu() -> bool:
@@ -64,6 +73,14 @@ def _import_torch() -> None:
         del os.environ[AUTOLOAD]
 
 
+def _require_torch() -> None:
+    """An install with --no-deps has not been checked by pip."""
+    found = import_module("torch").__version__
+    if found < f"{OLDEST_TORCH}.0.dev0":  # torch's version compares by its numbers
+        raise ImportError(f"this torch is {found}, and normkit needs {OLDEST_TORCH} or later")
+
+
 NPU_VENDOR = _find_vendor()
 SHOWN_LATE = _show_to_cann(NPU_VENDOR)
 _import_torch()
+_require_torch()

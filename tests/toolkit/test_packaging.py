@@ -57,16 +57,6 @@ def test_the_wheel_runs_on_its_own_and_links_neither_torch_nor_python(tmp_path):
     )
 
 
-def test_a_toolkit_that_fails_is_an_error_and_not_an_install_without_kernels(tmp_path):
-    (tmp_path / "cann/lib64/cmake").mkdir(parents=True)
-    (tmp_path / "cann/lib64/cmake/asc-config.cmake").write_text('message(FATAL_ERROR "bisheng is broken")\n')
-    built = build_wheel(tmp_path, tmp_path / "cann")
-    assert built.returncode != 0
-    assert not list(tmp_path.glob("*.whl"))
-    for text in ("bisheng is broken", "NPU kernels did not build", "unset ASCEND_HOME_PATH"):
-        assert text in built.stdout
-
-
 @pytest.mark.slow
 def test_with_a_toolkit_the_wheel_holds_the_package_for_a2_and_a3(tmp_path, cann_like_toolkit):
     package = unpack_wheel(tmp_path, cann_like_toolkit)
