@@ -140,6 +140,9 @@ void DeclareChips(ops::OpDef& op) {
         .NeedCheckSupportFlag(false)
         .PrecisionReduceFlag(false);
     op.AICore().AddConfig("ascend910b", config).AddConfig("ascend910_93", config);
+#ifdef NK_ASCEND950  // only where the build is for it: a CANN that does not know the name would refuse it
+    op.AICore().AddConfig("ascend950", config);
+#endif
 }
 
 }  // namespace

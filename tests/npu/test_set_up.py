@@ -2,7 +2,9 @@
 
 import os
 
-from normkit._startup import AUTOLOAD, SIM_VENDOR
+import pytest
+
+from normkit._startup import AUTOLOAD, PACKAGE_PATH, SIM_VENDOR
 from support import run_interpreter
 from virtual_npu import virtual_environment
 
@@ -19,25 +21,43 @@ def run_python(code, environment):
     return run_interpreter("-c", NORMALISE + code, env=environment)
 
 
-def test_normkit_may_be_imported_after_a_tensor_is_on_the_npu():
-    code = "import torch, torch_npu\ntorch.ones(2).npu()\nimport normkit\nprint(normalise())"
-    assert NORMALISED in run_python(code, virtual_environment())
+def test_the_package_is_found_though_imported_late_and_then_dropped_from_the_path():
+    code = f"""
+import os, torch, torch_npu
+torch.ones(2).npu()
+import normkit
+os.environ["{PACKAGE_PATH}"] = "/another/vendor"
+print(normalise(), os.environ["{PACKAGE_PATH}"])
+"""
+    assert f"{NORMALISED} {SIM_VENDOR}:/another/vendor" in run_python(code, virtual_environment())
 
 
-def test_the_error_says_what_to_set_once_cann_has_read_its_package_path():
-    code = """
-import ctypes, torch, torch_npu
+START_CANN = """
 torch.ones(2).npu()
 ctypes.CDLL("libnnopbase.so").aclnnInit(None)  # as CANN's first operator does
-import normkit
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        (f"{START_CANN}import normkit", "CANN had started before normkit was imported"),
+        (f"import normkit\ndel os.environ['{PACKAGE_PATH}']{START_CANN}", f"{PACKAGE_PATH} was overwritten"),
+    ],
+    ids=["imported late", "overwritten"],
+)
+def test_the_error_says_what_to_set_once_cann_has_read_its_package_path(steps, cause):
+    code = f"""
+import ctypes, os, torch, torch_npu
+{steps}
 try:
     normalise()
 except RuntimeError as error:
     print(error)
 """
     printed = run_python(code, virtual_environment())
-    assert "CANN had started before normkit was imported" in printed
-    assert f"ASCEND_CUSTOM_OPP_PATH={SIM_VENDOR}" in printed
+    assert cause in printed
+    assert f"{PACKAGE_PATH} must have {SIM_VENDOR}" in printed
 
 
 # With the host operators, so that the fallback can compute.

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from normkit._cann import COMPUTE_UNITS
 from normkit._startup import SIM_VENDOR
 from normkit.aclnn import TOOLKIT, host
 from normkit.aclnn.package import plain_attr
@@ -78,7 +79,7 @@ def test_reg_op_matches_the_op_def(operator, prototypes):
 
     assert ports(prototype) == ports(definition)
     assert prototype["attrs"] == definition["attrs"]
-    assert sorted(definition["compute_units"]) == ["ascend910_93", "ascend910b"]
+    assert sorted(definition["compute_units"]) == sorted(COMPUTE_UNITS)
 
 
 @every_operator

@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from normkit.aclnn.npu import npu_package
+from normkit.aclnn.npu import npu_package, show_package
 from normkit.aclnn.package import plain_attr
 
 # Attribute kind: its builder in torchair.ge.attr.
@@ -21,6 +21,7 @@ _BUILDERS = {
 
 def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
     ge = import_module("torchair").ge
+    show_package()
     signature = npu_package().signatures[op_type]
     # The FX graph leaves out arguments that equal their defaults, and may name the others.
     rest = overload._schema.arguments[len(args) :]
@@ -30,6 +31,8 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
     for index in signature.in_place.values():
         # The node overwrites this input, and the torch op must not.
         inputs[signature.inputs[index]] = ge.Clone(values[index])
+    if signature.attrs[len(values) - len(inputs) :] == ("views",):
+        values.append([])  # GE hands every input over dense, whatever strides it was traced with.
     attrs = {}
     for name, kind, value in zip(signature.attrs, signature.attr_kinds, values[len(inputs) :], strict=True):
         if any(

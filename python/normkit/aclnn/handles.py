@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normkit.aclnn.package import dtype_code
+from normkit.aclnn.views import Span
 
 FORMAT_ND = 2
 _SCALARS: dict[str, Any] = {"bool": c_bool, "int": c_int64, "float": c_double}
@@ -46,16 +47,20 @@ class Handles:
         self._made.append((kind, handle))
         return handle
 
-    def tensor(self, tensor: Tensor | None) -> c_void_p:
-        if tensor is None:
+    def tensor(self, operand: Tensor | Span | None) -> c_void_p:
+        if operand is None:
             return c_void_p()
+        if isinstance(operand, Span):
+            tensor, sizes, strides = operand.view, [operand.elements], [1]
+        else:
+            tensor, sizes, strides = operand, list(operand.shape), list(operand.stride())
         storage = tensor.untyped_storage()
         return self._create(
             "Tensor",
-            _int64s(tensor.shape),
-            c_uint64(tensor.dim()),
+            _int64s(sizes),
+            c_uint64(len(sizes)),
             dtype_code(tensor.dtype),
-            _int64s(tensor.stride()),
+            _int64s(strides),
             c_int64(int(tensor.storage_offset())),
             FORMAT_ND,
             _int64s([storage.nbytes() // tensor.element_size()]),

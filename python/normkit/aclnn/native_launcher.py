@@ -138,7 +138,9 @@ class NativeLauncher:
     ) -> int:
         """Returns 0, or PRIVATE_FORMAT without launching if a tensor has one."""
         signature = package.signatures[op_type]
-        inputs, values, outputs = signature.arrange(inputs, attrs, outputs)
+        if signature.attrs[len(attrs) :] == ("views",):
+            attrs = [*attrs, []]
+        inputs, values, outputs = signature.arrange(inputs, attrs, outputs)  # type: ignore[assignment]
         integers: list[int] = []
         reals: list[float] = []
         texts: list[str] = []

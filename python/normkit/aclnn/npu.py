@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _startup
+from normkit import _cann, _startup
 from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import TILING_REFUSED, AclnnError, error_for
 from normkit.aclnn.handles import FORMAT_ND
@@ -48,13 +48,6 @@ def npu_package() -> Package:
     return Package(_startup.NPU_VENDOR)
 
 
-def _compute_unit(soc: str) -> str | None:
-    """The package folder for a chip that normkit is written for."""
-    if soc.startswith("Ascend910_93"):
-        return "ascend910_93"
-    return "ascend910b" if soc.startswith("Ascend910B") and soc[10:11].isdigit() else None
-
-
 @cache
 def npu_status() -> str | None:
     """None if normkit's operators can run on an NPU, else the reason."""
@@ -68,8 +61,10 @@ def npu_status() -> str | None:
         if not _torch_npu().npu.is_available():
             return "torch_npu finds no NPU"
         package = npu_package()
+        if problem := _cann.load_problem(package.vendor):
+            return problem
         soc = _soc()
-        if _compute_unit(soc) not in package.compute_units:
+        if _cann.compute_unit(soc) not in package.compute_units:
             return f"this NPU is {soc}, and the kernels are built only for {', '.join(package.compute_units)}"
         _ = package.library
     except AclnnError as error:
@@ -84,13 +79,24 @@ def npu_name() -> str:
     return f"a virtual {_soc()}" if _startup.on_virtual_npu() else _soc()
 
 
+@cache
+def show_package() -> str | None:
+    """Lists the package for CANN again, just before its first use. Returns why CANN may have missed it."""
+    vendor = _startup.NPU_VENDOR
+    if _startup.SHOWN_LATE:
+        _startup._show_to_cann(vendor)
+        return "CANN had started before normkit was imported"
+    if _startup._show_to_cann(vendor):
+        return f"{_startup.PACKAGE_PATH} was overwritten after normkit was imported"
+    return None
+
+
 def _fail(status: int, what: str) -> Exception:
     text = (_acl().aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
-    if _startup.SHOWN_LATE and status != TILING_REFUSED:
+    if status != TILING_REFUSED and (missed := show_package()):
         text += (
-            "\nCANN had started before normkit was imported, so it may not see normkit's kernels. "
-            "Import normkit before the first NPU operator runs, or set "
-            f"{_startup.PACKAGE_PATH}={_startup.NPU_VENDOR}"
+            f"\n{missed}, so CANN may not see normkit's kernels. When the first NPU operator runs, "
+            f"the list in {_startup.PACKAGE_PATH} must have {_startup.NPU_VENDOR}. Importing normkit adds it"
         )
         # CANN reports an operator that it cannot find as a null argument, which is not the caller's mistake.
         return AclnnError(str(error_for(status, what, text)))
@@ -133,6 +139,7 @@ def run_on_npu(
     """
     if reason := npu_status():
         raise AclnnError(f"normkit's NPU kernels cannot run: {reason}")
+    show_package()
     package, launcher = npu_package(), npu_launcher()
     if op_type not in package.signatures:
         raise AclnnError(f"the op package at {package.vendor} has no operator {op_type}")

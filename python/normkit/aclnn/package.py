@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.aclnn.views import Span, as_views
+
 Attr = float | int | bool | str | Sequence[int] | Sequence[float] | torch.dtype | None
 
 # aclDataType and ge::DataType agree on these.
@@ -62,10 +64,11 @@ class Signature:
 
     def arrange(
         self, inputs: Sequence[Tensor | None], attrs: Sequence[Attr], outputs: Sequence[Tensor | None]
-    ) -> tuple[Sequence[Tensor | None], list[Any], Sequence[Tensor | None]]:
+    ) -> tuple[Sequence[Tensor | Span | None], list[Any], Sequence[Tensor | None]]:
         """The arguments of the aclnn call. An in-place output starts as a copy of its input and takes that
-        input's place, so the caller's input stays as it was."""
-        given = len(inputs), len(attrs), len(outputs)
+        input's place, so the caller's input stays as it was. `views` is supplied if it is left off."""
+        supplies_views = self.attrs[len(attrs) :] == ("views",)
+        given = len(inputs), len(attrs) + supplies_views, len(outputs)
         expected = len(self.inputs), len(self.attrs), len(self.outputs)
         if given != expected:
             raise TypeError(f"{self.op_type} takes {expected} inputs, attributes and outputs, got {given}")
@@ -76,7 +79,12 @@ class Signature:
                 if output is not None and source is not None:
                     inputs[input_index] = output.copy_(source)
             outputs = [output for index, output in enumerate(outputs) if index not in self.in_place]
-        return inputs, list(map(plain_attr, self.attr_kinds, attrs)), outputs
+        values = list(map(plain_attr, self.attr_kinds, attrs))
+        if not supplies_views:
+            return inputs, values, outputs
+        named = dict(zip(self.inputs, inputs, strict=True)), dict(zip(self.attrs, values, strict=False))
+        passed, views = as_views(*named)
+        return passed, [*values, views], outputs
 
 
 def _signature(op_type: str, info: dict[str, Any]) -> Signature:
