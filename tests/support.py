@@ -17,25 +17,67 @@ def randn(*shape, dtype=torch.float32, mean=0.0, std=1.0):
     return (torch.randn(shape) * std + mean).to(dtype)
 
 
+def over_tokens(t, x):
+    return t.unsqueeze(-2) if t.dim() == x.dim() - 1 else t
+
+
 def ada_formula(x, scale, shift=None, weight=None, bias=None, eps=1e-5, norm="layer", scale_offset=1.0, **_):
     """Adaptive layer norm on PyTorch's own norms."""
-
-    def over_tokens(t):
-        return t.unsqueeze(-2) if t.dim() == x.dim() - 1 else t
-
     function = torch.nn.functional.layer_norm if norm == "layer" else torch.nn.functional.rms_norm
     out = function(x, x.shape[-1:], eps=eps)
     out = out if weight is None else out * weight
     out = out if bias is None else out + bias
-    out = out * (scale_offset + over_tokens(scale))
-    return out if shift is None else out + over_tokens(shift)
+    out = out if scale is None else out * (scale_offset + over_tokens(scale, x))
+    return out if shift is None else out + over_tokens(shift, x)
+
+
+def gated_formula(x, y, gate=None):
+    return x + (y if gate is None else over_tokens(gate, x) * y)
+
+
+def residual_formula(x, y, gate=None, scale=None, *rest, stored=None, **options):
+    """``stored`` is the sum as it was rounded. That is normalised, but the gradient passes through."""
+    total = gated_formula(x, y, gate)
+    rows = total if stored is None else total + (stored.to(total) - total).detach()
+    return ada_formula(rows, scale, *rest, **options), total
+
+
+def rope_formula(
+    x,
+    cos,
+    sin,
+    weight=None,
+    bias=None,
+    eps=1e-6,
+    norm="rms",
+    interleaved=True,
+    rotary_dim=None,
+    across_heads=False,
+):
+    """The norm and the rotation as models spell them."""
+    if norm is not None:
+        x = ada_formula(x.flatten(-2) if across_heads else x, None, None, weight, bias, eps, norm).view_as(x)
+    width = rotary_dim or x.shape[-1]
+    cos, sin = (
+        t if t.shape[-1] == width else t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1)
+        for t in (cos.to(x.dtype), sin.to(x.dtype))
+    )
+    head = x[..., :width]
+    if interleaved:
+        first, second = head.unflatten(-1, (-1, 2)).unbind(-1)
+        turned = torch.stack([-second, first], -1).flatten(-2)
+    else:
+        first, second = head.chunk(2, -1)
+        turned = torch.cat([-second, first], -1)
+    return torch.cat([head * cos + turned * sin, x[..., width:]], -1)
 
 
 def forward_backward(function, tensors, dy):
-    """The output, then the gradient of each tensor that is not None."""
+    """The output or outputs, then the gradient of each tensor that is not None."""
     leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
     out = function(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, [t for t in leaves if t is not None], dy)]
+    outputs = [t.detach() for t in (out if isinstance(out, tuple) else [out])]
+    return [*outputs, *torch.autograd.grad(out, [t for t in leaves if t is not None], dy)]
 
 
 def assert_errors_pass(errors, context=""):
@@ -44,16 +86,20 @@ def assert_errors_pass(errors, context=""):
 
 
 def assert_differentiates_like(function, formula, tensors, dy=None, out_dtype=None):
-    """The output and each gradient keep the accuracy rule against float64 autograd of the formula."""
-    out_dtype = out_dtype or tensors[0].dtype
-    dy = randn(*tensors[0].shape, dtype=out_dtype) if dy is None else dy
-    results = forward_backward(function, tensors, dy)
-    given = {f"gradient {i}": t for i, t in enumerate(tensors) if t is not None}
-    assert [result.dtype for result in results] == [out_dtype, *(t.dtype for t in given.values())]
+    """The outputs and each gradient keep the accuracy rule against float64 autograd of the formula.
+
+    A function of several outputs needs a tuple for dy.
+    """
+    dy = randn(*tensors[0].shape, dtype=out_dtype or tensors[0].dtype) if dy is None else dy
+    dys = dy if isinstance(dy, tuple) else (dy,)
+    results = forward_backward(function, tensors, dys)
+    named = {f"output {i}": t for i, t in enumerate(dys)}
+    named |= {f"gradient {i}": t for i, t in enumerate(tensors) if t is not None}
+    assert [result.dtype for result in results] == [t.dtype for t in named.values()]
     errors = judge(
-        ["out", *given],
+        list(named),
         results,
-        lambda dtype: forward_backward(formula, on_cpu_as(tensors, dtype), dy.to(dtype)),
+        lambda dtype: forward_backward(formula, on_cpu_as(tensors, dtype), on_cpu_as(dys, dtype)),
     )
     assert_errors_pass(errors, [None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors])
     return results
@@ -69,6 +115,26 @@ def assert_ada_is_right(*tensors, dy=None, **options):
     )
 
 
+def assert_residual_is_right(*tensors, dy=None, **options):
+    x = tensors[0]
+    stored = normkit.residual_norm(*tensors, **options)[1]
+    return assert_differentiates_like(
+        lambda *args: normkit.residual_norm(*args, **options),
+        lambda *args: residual_formula(*args, stored=stored, **options),
+        tensors,
+        dy or (randn(*x.shape, dtype=options.get("out_dtype") or x.dtype), randn(*x.shape, dtype=x.dtype)),
+    )
+
+
+def assert_rope_is_right(x, cos, sin, *affine, dy=None, **options):
+    return assert_differentiates_like(
+        lambda x, *args: normkit.norm_rope(x, cos, sin, *args, **options),
+        lambda x, *args: rope_formula(x, cos, sin, *args, **options),
+        (x, *affine),
+        dy,
+    )
+
+
 def ada_inputs(*shape, dtype=torch.float32, per_token=False):
     """x, scale, shift, weight and bias."""
     modulation = shape if per_token else (*shape[:-2], shape[-1])
@@ -79,6 +145,13 @@ def ada_inputs(*shape, dtype=torch.float32, per_token=False):
         randn(shape[-1], dtype=dtype, mean=1.0, std=0.3),
         randn(shape[-1], dtype=dtype),
     )
+
+
+def saved_by(function, *args):
+    """The result, and the tensors that autograd keeps for the backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        return function(*args), saved
 
 
 def same_bits(first, second):

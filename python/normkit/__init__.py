@@ -4,6 +4,9 @@ from normkit import _startup, nn, sharding  # noqa: F401 (_startup comes first, 
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
+from normkit.functional.norm_rope import norm_rope
+from normkit.functional.residual import gated_residual, residual_norm
+from normkit.functional.rms_norm import rms_norm
 from normkit.functional.softmax import log_softmax, softmax
 from normkit.patching import compile_backend, patch, unpatch
 from normkit.simulation import simulate
@@ -13,10 +16,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ada_layer_norm",
     "compile_backend",
+    "gated_residual",
     "layer_norm",
     "log_softmax",
     "nn",
+    "norm_rope",
     "patch",
+    "residual_norm",
+    "rms_norm",
     "sharding",
     "simulate",
     "softmax",

@@ -16,6 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Backend = Callable[..., Any]
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
 
 def _find(path: str) -> Any:
@@ -33,6 +34,8 @@ def _find(path: str) -> Any:
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
 map_instances = _find("utils._pytree.tree_map_only")
 without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass")
+softmax_backward = _find("_softmax_backward_data")
+log_softmax_backward = _find("_log_softmax_backward_data")
 _functorch_active = _find("_C._are_functorch_transforms_active")
 
 
@@ -53,6 +56,31 @@ def hidden_from_dynamo(kernel: _Function) -> _Function:
     except AttributeError:
         kernel = torch.compiler.disable(kernel)  # type: ignore[no-untyped-call]
     return kernel
+
+
+def surely(condition: Any) -> bool:
+    """A comparison of sizes. While tracing, one that depends on a tensor's values counts as false."""
+    if not isinstance(condition, torch.SymBool) or condition.node.has_hint():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def holds(condition: Any) -> bool:
+    """A comparison that valid arguments pass. One that depends on a tensor's values is left to run time."""
+    if not isinstance(condition, torch.SymBool) or condition.node.has_hint():
+        return bool(condition)
+    torch._check(condition)  # type: ignore[no-untyped-call]
+    return True
+
+
+def dispatches_by_itself(tensor: Tensor) -> bool:
+    """Whether this is a tensor subclass with a table of operators of its own, which cannot have ours."""
+    kind = type(tensor)
+    if kind.__name__ in _SUBCLASSES_THAT_TAKE_ANY_OPERATOR:
+        return False
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def has_hooks(module: nn.Module) -> bool:

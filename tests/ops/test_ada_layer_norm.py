@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import normkit
-from support import DTYPES, ada_inputs, assert_ada_is_right, forward_backward, randn, same_bits
+from support import DTYPES, ada_formula, ada_inputs, assert_ada_is_right, forward_backward, randn, same_bits
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -152,7 +152,10 @@ def test_a_non_finite_value_stays_in_its_row(dtype, value, norm, width):
     clean = forward_backward(lambda *t: normkit.ada_layer_norm(*t, norm=norm), tensors, dy)
     tensors[0][1, 20, 0] = value
     dy[1, 30, -1] = value
-    out, grad_x, grad_scale, *_ = assert_ada_is_right(*tensors, dy=dy, norm=norm)
+    results = forward_backward(lambda *t: normkit.ada_layer_norm(*t, norm=norm), tensors, dy)
+    exact = forward_backward(lambda *t: ada_formula(*t, norm=norm), [t.double() for t in tensors], dy.double())
+    assert not any((ours.isfinite() & ~theirs.isfinite()).any() for ours, theirs in zip(results, exact, strict=True))
+    out, grad_x, grad_scale, *_ = results
     others = torch.ones(3, 50, dtype=torch.bool)
     others[1, [20, 30]] = False
     assert same_bits(

@@ -17,7 +17,7 @@ def launches(monkeypatch):
     """The backend of each kernel that runs."""
     seen = []
     monkeypatch.delenv("NORMKIT_BACKEND", raising=False)
-    monkeypatch.setattr("normkit.cpu.ada_layer_norm.launch", lambda *_: seen.append("cpu"))
+    monkeypatch.setattr("normkit.cpu.run", lambda *_: seen.append("cpu"))
     monkeypatch.setattr(aclnn, "run_on_sim", lambda *_: seen.append("sim"))
     return seen
 

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape
-from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
-from normkit.ops.softmax_grad import CONFUSION_SOFTMAX_GRAD, LOG_SOFTMAX_GRAD, SOFTMAX_GRAD
+from normkit.ops.softmax import (
+    CONFUSION_SOFTMAX_GRAD,
+    LOG_SOFTMAX_GRAD,
+    LOG_SOFTMAX_V2,
+    SOFTMAX_GRAD,
+    SOFTMAX_V2,
+)
 
 # Between them these reach each of the kernel's layouts, and an axis that several cores share.
 LAST_AXIS_SHAPES = ((2, 37, 1152), (3, 500, 7), (1, 2, 70001))

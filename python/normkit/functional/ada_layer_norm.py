@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from normkit.functional import arguments, plain
 from normkit.ops import checks
-from normkit.ops.ada_layer_norm import ADA_LAYER_NORM, NORMS
-from normkit.ops.ada_layer_norm_grad import is_modulation_shape
-from normkit.ops.registration import call
+from normkit.ops.ada_layer_norm import ADA_LAYER_NORM
 
 
+@plain.scripted_as(plain.ada_layer_norm)
 def ada_layer_norm(
     x: Tensor,
     scale: Tensor,
@@ -37,22 +37,22 @@ def ada_layer_norm(
         scale_offset: 0.0 if the caller has already added the 1 to scale.
         out_dtype: The result's dtype. The default is x's, under autocast too.
     """
-    checks.check_is_tensor("x", x)
-    checks.check_is_tensor("scale", scale)
-    checks.check_is_tensor("shift", shift, optional=True)
-    checks.check_is_tensor("weight", weight, optional=True)
-    checks.check_is_tensor("bias", bias, optional=True)
-    checks.check_is_number("eps", eps)
-    checks.check_is_number("scale_offset", scale_offset)
-    checks.check_epsilon("eps", eps)
-    checks.check_choice("norm", norm, NORMS)
+    if plain.needs_plain_pytorch(x, scale, shift, weight, bias):
+        return plain.ada_layer_norm(x, scale, shift, weight, bias, eps, norm, scale_offset, out_dtype)
+    if not torch.compiler.is_compiling():
+        arguments.explain(ada_layer_norm, locals())
     checks.check_rank("x", x, 2)
-    if out_dtype is not None:
-        checks.check_float_dtype("out_dtype", out_dtype)
     alike = shift is None or (shift.dtype == scale.dtype and shift.shape == scale.shape)
-    if not (alike and is_modulation_shape(scale.shape, x.shape)):
+    if not (alike and _has_operator_shape(scale.shape, x.shape)):
         scale, shift = _to_one_form(x, scale, shift)
-    return call(ADA_LAYER_NORM, x, scale, shift, weight, bias, eps, norm, scale_offset, out_dtype)
+    return ADA_LAYER_NORM(x, scale, shift, weight, bias, eps, norm, scale_offset, out_dtype)[0]
+
+
+def _has_operator_shape(shape: torch.Size, x_shape: torch.Size) -> bool:
+    *batch, _, width = x_shape
+    if len(shape) != len(x_shape):
+        return len(shape) == len(x_shape) - 1 and shape == (*batch, width)
+    return shape == (*batch, 1, width) or shape == x_shape
 
 
 def _to_one_form(x: Tensor, scale: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -5,40 +5,40 @@ import math
 import torch
 from torch import Tensor
 
-from normkit.ops import checks
-from normkit.ops.registration import call
+from normkit.functional import arguments, plain
+from normkit.ops import Operator, checks
 from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
 
 
-def softmax(x: Tensor, dim: int = -1) -> Tensor:
+@plain.scripted_as(plain.softmax)
+def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """``exp(x) / sum(exp(x))`` along ``dim``, as ``torch.softmax`` gives it, infinities and NaN included."""
-    operand, axis = _for_operator(x, dim)
-    widens = checks.autocasts_to_float32(x)
-    if widens and x.dtype != torch.float16:
-        operand = checks.widened(operand)
-    return _shaped_like(x, call(SOFTMAX_V2, operand, [axis], widens))
+    return plain.softmax(x, dim, dtype) if plain.needs_plain_pytorch(x) else _run(SOFTMAX_V2, x, dim, dtype)
 
 
-def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+@plain.scripted_as(plain.log_softmax)
+def log_softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """``x - log(sum(exp(x)))`` along ``dim``, as ``torch.log_softmax`` gives it."""
-    operand, axis = _for_operator(x, dim)
-    if checks.autocasts_to_float32(x):
-        operand = checks.widened(operand)
-    return _shaped_like(x, call(LOG_SOFTMAX_V2, operand, [axis]))
+    if plain.needs_plain_pytorch(x):
+        return plain.log_softmax(x, dim, dtype)
+    return _run(LOG_SOFTMAX_V2, x, dim, dtype)
 
 
-def _for_operator(x: Tensor, dim: int) -> tuple[Tensor, int]:
-    """The operators take 1 to 8 axes, and PyTorch any number."""
-    checks.check_is_tensor("x", x)
-    checks.check_floats(x=x)
-    if isinstance(dim, bool) or not isinstance(dim, (int, torch.SymInt)):
-        raise TypeError(f"dim must be an int, got {type(dim).__name__}")
-    axis = checks.wrap_axis("dim", dim, max(x.dim(), 1))
+def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    arguments.check_type("x", x, Tensor)
+    arguments.check_type("dim", dim, int)
+    if dtype is None:
+        dtype = arguments.autocast_dtype("softmax", x)
+    else:
+        checks.check_float_dtype("dtype", dtype)
+    axis = checks.wrap_axis("dim", int(dim), max(x.dim(), 1))
+    half_to_float = operator is SOFTMAX_V2 and x.dtype == torch.float16 and dtype == torch.float32
+    operand = x if half_to_float else arguments.cast("x", x, dtype)
+    checks.check_float_dtype("x", operand.dtype)
+    options = {"half_to_float": True} if half_to_float else {}
     if 1 <= x.dim() <= checks.MAX_RANK:
-        return x, axis
-    parts = x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :]
-    return x.reshape([math.prod(part) for part in parts]), 1
-
-
-def _shaped_like(x: Tensor, result: Tensor) -> Tensor:
-    return result if result.dim() == x.dim() else result.view(x.shape)
+        return operator(operand, [axis], **options)[0]
+    # The operators take 1 to 8 axes, and PyTorch any number.
+    checks.check_storage(x=operand)
+    sizes = [math.prod(part) for part in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])]
+    return operator(operand.reshape(sizes), [1], **options)[0].view(x.shape)

@@ -33,7 +33,7 @@ def _sample_axes(x: Tensor) -> list[int]:
 
 def _measure_rank(x: Tensor) -> Tensor:
     """This rank's pivot, offset and variance for each channel, then its count, as one message."""
-    dtype, channels = checks.compute_dtype(x), x.shape[1]
+    dtype, channels = checks.compute_dtype([x]), x.shape[1]
     count = x.numel() // channels
     if count > _MAX_RANK_COUNT:
         raise ValueError(f"input may have at most 2^31 - 1 values a channel on one rank, got {count}")

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from normkit.functional import arguments
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.ops import checks
-from normkit.ops.ada_layer_norm import NORMS
+from normkit.ops.row_norm import NORMS
 
 
 class AdaLayerNorm(torch.nn.Module):
@@ -36,7 +37,7 @@ class AdaLayerNorm(torch.nn.Module):
             raise TypeError(f"hidden_size must be an int, got {type(hidden_size).__name__}")
         if hidden_size < 0:
             raise ValueError(f"hidden_size must not be negative, got {hidden_size}")
-        checks.check_is_number("eps", eps)
+        arguments.check_type("eps", eps, float)
         checks.check_epsilon("eps", eps)
         checks.check_choice("norm", norm, NORMS)
         self.hidden_size = hidden_size
@@ -57,8 +58,7 @@ class AdaLayerNorm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
-        checks.check_is_tensor("x", x)
-        if x.shape[-1:] != (self.hidden_size,):
+        if isinstance(x, Tensor) and x.dim() > 0 and x.size(-1) != self.hidden_size:
             raise ValueError(f"x must end in an axis of hidden_size {self.hidden_size}, got {list(x.shape)}")
         return ada_layer_norm(
             x,

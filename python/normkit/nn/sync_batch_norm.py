@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from normkit.functional import arguments
 from normkit.functional.sync_batch_norm import Normalise, gather_statistics
 from normkit.ops import checks
 
@@ -45,7 +46,7 @@ class SyncBatchNorm(_BatchNorm):
                 torch.nn.init.constant_(parameter, value)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        checks.check_is_tensor("input", input)
+        arguments.check_type("input", input, Tensor)
         checks.check_rank("input", input, 2)
         per_channel = self.weight is not None or self.running_mean is not None
         if input.shape[1] == 0 or (per_channel and input.shape[1] != self.num_features):

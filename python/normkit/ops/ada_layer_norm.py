@@ -1,91 +1,123 @@
-"""NkAdaLayerNorm: ``(norm(x) * weight + bias) * (scale_offset + scale) + shift``."""
+"""NkAdaLayerNorm and NkAdaLayerNormGrad: the row norm without a residual, with CANN's argument rules."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normkit.cpu import ada_layer_norm as cpu
+from normkit._torch_internals import surely
 from normkit.ops import checks
-from normkit.ops.ada_layer_norm_grad import ADA_LAYER_NORM_GRAD, check_modulation, over_tokens
-from normkit.ops.operator import Derivative, Gradients, Operator, Outputs
+from normkit.ops.operator import Derivative, Operator, Outputs, Results
 from normkit.ops.registration import register
-from normkit.ops.row_norm import affine, normalise
-
-NORMS = ("layer", "rms")
-
-
-def _allocate(
-    x: Tensor,
-    scale: Tensor,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    epsilon: float,
-    norm: str,
-    scale_offset: float,
-    out_dtype: torch.dtype | None,
-) -> Outputs:
-    checks.check_floats(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
-    check_modulation(x, scale)
-    checks.check_shape("shift", shift, scale.shape, "scale")
-    checks.check_dtype("shift", shift, scale.dtype)
-    *rows, width = x.shape
-    checks.check_shape("weight", weight, (width,), "x")
-    checks.check_shape("bias", bias, (width,), "x")
-    checks.check_epsilon("epsilon", epsilon)
-    checks.check_choice("norm", norm, NORMS)
-    if out_dtype is not None:
-        checks.check_float_dtype("out_dtype", out_dtype)
-    out = checks.dense_like(x, out_dtype)
-    rstd = x.new_empty((*rows, 1), dtype=checks.compute_dtype(x, scale, weight, bias, out))
-    return out, torch.empty_like(rstd) if norm == "layer" else rstd.new_empty(0), rstd
+from normkit.ops.row_maths import statistics_for_backward
+from normkit.ops.row_norm import NORMS, RowNorm, RowNormGrad, shared_axes
 
 
-def _reference(
-    x: Tensor,
-    scale: Tensor,
-    shift: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    epsilon: float,
-    norm: str,
-    scale_offset: float,
-    out_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    dtype = torch.float64 if out_dtype == torch.float64 else checks.compute_dtype(x, scale, weight, bias)
-    x_hat, mean, rstd = normalise(x.to(dtype), epsilon, centred=norm == "layer")
-    multiplier = scale_offset + over_tokens(scale.to(dtype), x)
-    out = affine(affine(x_hat, weight, bias), multiplier, None if shift is None else over_tokens(shift, x))
-    return out, mean, rstd
+def _over_tokens(modulation: Tensor, x: Tensor) -> Tensor:
+    """Scale or shift with x's rank, so that it broadcasts over the tokens."""
+    return modulation.unsqueeze(-2) if modulation.dim() < x.dim() else modulation
 
 
-def _save(ctx: Any, outputs: Outputs, *args: Any) -> None:
-    x, scale, _, weight, bias, ctx.epsilon, norm, ctx.scale_offset, _ = args
+def _check_operands(x: Tensor, scale: Tensor, **parameters: Tensor | None) -> None:
+    checks.check_rank("x", x, 2)
+    *batch, _, width = x.shape
+    per_sample, with_token_axis = [*batch, width], [*batch, 1, width]
+    if scale.dim() != x.dim():
+        expected = per_sample
+    else:
+        expected = with_token_axis if surely(scale.shape[-2] == 1) else list(x.shape)
+    if not checks.same_sizes(scale.shape, expected):
+        raise ValueError(
+            f"scale must be {per_sample}, {with_token_axis} or {list(x.shape)} to match x, "
+            f"got {list(scale.shape)}"
+        )
+    for name, parameter in parameters.items():
+        checks.check_shape(name, parameter, (width,), "x")
+
+
+class AdaLayerNorm(NamedTuple):
+    x: Tensor
+    scale: Tensor
+    shift: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    epsilon: float = 1e-5
+    norm: str = "layer"
+    scale_offset: float = 1.0
+    out_dtype: torch.dtype | None = None
+
+    def allocate(self) -> Outputs:
+        x = self.x
+        _check_operands(x, self.scale, weight=self.weight, bias=self.bias)
+        checks.check_shape("shift", self.shift, self.scale.shape, "scale")
+        checks.check_dtype("shift", self.shift, self.scale.dtype)
+        checks.check_choice("norm", self.norm, NORMS)
+        rstd = x.new_empty((*x.shape[:-1], 1), dtype=checks.compute_dtype(self))
+        return checks.dense_like(x, self.out_dtype), checks.dense_like(rstd, None, self.norm == "layer"), rstd
+
+    def reference(self) -> Results:
+        shift = None if self.shift is None else _over_tokens(self.shift, self.x)
+        modulation = {"scale": _over_tokens(self.scale, self.x), "shift": shift}
+        out, _, mean, rstd = RowNorm(**(self._asdict() | modulation)).reference()
+        return out, mean, rstd
+
+
+class AdaLayerNormGrad(NamedTuple):
+    dy: Tensor
+    x: Tensor
+    rstd: Tensor
+    mean: Tensor | None
+    scale: Tensor
+    gamma: Tensor | None = None
+    beta: Tensor | None = None
+    scale_offset: float = 1.0
+    output_mask: Sequence[bool] = (True,) * 5
+
+    def allocate(self) -> Outputs:
+        x = self.x
+        _check_operands(x, self.scale, gamma=self.gamma, beta=self.beta)
+        checks.check_shape("dy", self.dy, x.shape, "x")
+        checks.check_statistics((*x.shape[:-1], 1), self.rstd, self.mean)
+        operands = zip((x, self.scale, self.scale, self.gamma, self.beta), self.output_mask, strict=True)
+        return tuple(checks.gradient_like(operand, wanted, x) for operand, wanted in operands)
+
+    def reference(self) -> Results:
+        scale = _over_tokens(self.scale, self.x)
+        pd_x, _, _, *others = RowNormGrad(
+            self.dy,
+            x=self.x,
+            rstd=self.rstd,
+            mean=self.mean,
+            scale=scale,
+            weight=self.gamma,
+            bias=self.beta,
+            scale_offset=self.scale_offset,
+            shift_shared_axes=shared_axes(scale, self.x),
+            shift_dtype=scale.dtype,
+            output_mask=(self.output_mask[0], False, False, *self.output_mask[1:]),
+        ).reference()
+        return pd_x, *others
+
+
+def _save(ctx: Any, call: AdaLayerNorm, outputs: Outputs) -> None:
     _, mean, rstd = outputs
+    ctx.epsilon, ctx.scale_offset = call.epsilon, call.scale_offset
     ctx.mark_non_differentiable(mean, rstd)
-    ctx.save_for_backward(x, rstd, mean if norm == "layer" else None, scale, weight, bias)
+    ctx.save_for_backward(
+        call.x, rstd, mean if call.norm == "layer" else None, call.scale, call.weight, call.bias
+    )
 
 
-def _backward(ctx: Any, dy: Tensor, *statistic_grads: None) -> Gradients:
-    x, rstd, mean, scale, weight, bias = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        # A second derivative must see how the statistics depend on x; the saved ones are constants.
-        _, mean, rstd = normalise(x.to(rstd.dtype), ctx.epsilon, centred=mean is not None)
-    needed = ctx.needs_input_grad[:5]
-    grads = ADA_LAYER_NORM_GRAD.overload(dy, x, rstd, mean, scale, weight, bias, ctx.scale_offset, needed)
-    return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
+def _backward(ctx: Any, dy: Tensor, *statistic_grads: None) -> Results:
+    x, rstd, mean, *factors = ctx.saved_tensors
+    rstd, mean = statistics_for_backward(x, rstd, mean, ctx.epsilon)
+    return ADA_LAYER_NORM_GRAD(dy, x, rstd, mean, *factors, ctx.scale_offset, ctx.needs_input_grad[:5])
 
 
 ADA_LAYER_NORM = register(
-    Operator(
-        name="ada_layer_norm",
-        schema="(Tensor x, Tensor scale, Tensor? shift=None, Tensor? weight=None, Tensor? bias=None, "
-        'float epsilon=1e-5, str norm="layer", float scale_offset=1.0, ScalarType? out_dtype=None) '
-        "-> (Tensor out, Tensor mean, Tensor rstd)",
-        allocate=_allocate,
-        reference=_reference,
-        cpu=cpu.forward,
-        derivative=Derivative(_save, _backward),
-    )
+    Operator("ada_layer_norm", AdaLayerNorm, ("out", "mean", "rstd"), Derivative(_save, _backward))
+)
+ADA_LAYER_NORM_GRAD = register(
+    Operator("ada_layer_norm_grad", AdaLayerNormGrad, ("pd_x", "pd_scale", "pd_shift", "pd_gamma", "pd_beta"))
 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.ops.registration import transforms_active
+from normkit._torch_internals import transforms_active
 from normkit.patching.deferred import defer, is_ordinary
 from normkit.patching.expression import Expression, Site
 from normkit.patching.graph_pass import fuse_current_graph

@@ -15,8 +15,8 @@ import torch_npu
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.npu import PLAIN_FORMATS
-from normkit.ops.registration import hidden_from_dynamo
 
 # torch_npu's own kernels for these only allocate or describe memory, or end in an operator that is replaced.
 _KEPT = {

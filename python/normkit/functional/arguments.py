@@ -1,0 +1,122 @@
+"""Turns what a user may pass into what the operators take, and explains a refusal in the user's terms.
+
+Only the operators check a call that is valid, so that it costs the host little.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from normkit.ops import checks
+from normkit.ops.row_norm import NORMS, fits_rows, shared_shapes
+
+_FLOAT32_UNDER_AUTOCAST = {"npu": ("layer_norm", "softmax"), "cuda": ("layer_norm", "softmax")}
+
+
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    checks.check_storage(**{name: tensor})
+    return tensor.to(dtype)
+
+
+def autocast_dtype(op: str, x: Tensor) -> torch.dtype:
+    """The dtype in which PyTorch's operator of this name would take x. Autocast widens it on some devices."""
+    if x.is_cpu or x.dtype not in (torch.float16, torch.bfloat16):
+        return x.dtype
+    device = x.device.type
+    widens = op in _FLOAT32_UNDER_AUTOCAST.get(device, ()) and torch.is_autocast_enabled(device)
+    return torch.float32 if widens else x.dtype
+
+
+def over_tokens(operand: Tensor | None, rank: int) -> Tensor | None:
+    """A gate, scale or shift with x's rank: ``[H]`` and ``[B..., H]`` get axes of 1 before the last."""
+    if operand is None:
+        return None
+    own = operand.dim()
+    if own == 0 or own >= rank:
+        return operand
+    if own == rank - 1:
+        return operand.unsqueeze(-2)
+    return operand[(None,) * (rank - 1)] if own == 1 else operand
+
+
+def as_sizes(normalized_shape: Any) -> Any:
+    is_sequence = isinstance(normalized_shape, (tuple, list, fx.Proxy, Sequence))
+    return normalized_shape if is_sequence else (normalized_shape,)
+
+
+def as_rows(x: Tensor, normalized_shape: Any, *parameters: Tensor | None) -> Sequence[Any]:
+    """x and the parameters, with the normalised axes joined into one."""
+    shape = as_sizes(normalized_shape)
+    if len(shape) == 1 and x.shape[-1] == shape[0]:
+        return x, *parameters
+    named = dict(zip(("weight", "bias"), parameters, strict=False))
+    _check_normalized_shape(x, shape, named)
+    checks.check_storage(x=x, **named)
+    return [None if t is None else t.flatten(-len(shape)) for t in (x, *parameters)]
+
+
+def check_type(name: str, value: Any, kind: object) -> None:
+    """As in PyTorch, a NumPy scalar is a number, and so is a tensor of no axes."""
+    if value is None and kind in (Tensor | None, float | None, int | None, torch.dtype | None):
+        return
+    if kind == torch.dtype | None:
+        checks.check_float_dtype(name, value)
+        return
+    is_scalar = isinstance(value, Tensor) and value.dim() == 0
+    if kind in (Tensor, Tensor | None):
+        fits, expected = isinstance(value, Tensor), "a Tensor" if kind is Tensor else "a Tensor or None"
+    elif kind in (float, float | None):
+        fits, expected = is_scalar or isinstance(value, (numbers.Real, torch.SymFloat)), "a number"
+    elif kind in (int, int | None):
+        fits, expected = hasattr(value, "__index__") and not isinstance(value, bool), "an int"
+    else:
+        fits, expected = kind is not bool or value in (False, True), "a bool"
+    if not fits:
+        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def explain(function: Callable[..., Any], given: dict[str, Any]) -> None:
+    """After a call of a public function has failed: raises for a bad argument, under the user's name for it.
+
+    ``given`` has the arguments as they came. If none is bad in itself, the operator's own error is the one.
+    """
+    try:
+        _check_each(function.__annotations__, given)
+    except (TypeError, ValueError) as error:
+        raise error from None
+
+
+def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
+    given = {name: given[name] for name in kinds if name != "return"}
+    for name, value in given.items():
+        check_type(name, value, kinds[name])
+    x, tensors = given["x"], {name: given[name] for name in given if kinds[name] in (Tensor, Tensor | None)}
+    checks.check_floats(**tensors)
+    checks.check_storage(**tensors)
+    if given.get("eps") is not None:
+        checks.check_epsilon("eps", given["eps"])
+    if "norm" in given:
+        checks.check_choice("norm", given["norm"], NORMS if kinds["norm"] is str else (*NORMS, None))
+    if "normalized_shape" in given:
+        parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
+        _check_normalized_shape(x, as_sizes(given["normalized_shape"]), parameters)
+    for name in ("gate", "scale", "shift"):
+        view = over_tokens(given.get(name), x.dim())
+        if view is not None and x.dim() > 0 and not fits_rows(name, view.shape, x.shape):
+            per_sample = f"{[*x.shape[:-2], x.shape[-1]]}, " * (x.dim() > 2)
+            raise ValueError(
+                f"{name} must be {per_sample}[{x.shape[-1]}], or {shared_shapes(name, x.shape)}, to match x, "
+                f"got {list(given[name].shape)}"
+            )
+
+
+def _check_normalized_shape(x: Tensor, shape: Sequence[int], parameters: dict[str, Tensor | None]) -> None:
+    if not shape or not checks.same_sizes(x.shape[-len(shape) :], shape):
+        raise ValueError(f"normalized_shape must be the last axes of x {list(x.shape)}, got {list(shape)}")
+    for name, parameter in parameters.items():
+        checks.check_shape(name, parameter, shape, "normalized_shape")

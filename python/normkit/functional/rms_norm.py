@@ -1,0 +1,42 @@
+"""normkit.rms_norm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from normkit.functional import arguments, plain
+from normkit.functional.layout import run_on_rows
+from normkit.ops.row_norm import ROW_NORM
+
+# PyTorch's own function has changed twice, and a drop-in follows the one that is installed.
+_EPS_OF_INPUT_DTYPE = torch.__version__ < "2.7"
+_KEEPS_ORDER = torch.__version__ < "2.9"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@plain.scripted_as(plain.rms_norm)
+def rms_norm(
+    x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """A drop-in for ``torch.nn.functional.rms_norm``. weight may have its own dtype; the result has x's."""
+    if plain.needs_plain_pytorch(x, weight):
+        return plain.rms_norm(x, arguments.as_sizes(normalized_shape), weight, eps)
+    try:
+        dtype = arguments.autocast_dtype("rms_norm", x)
+        rows, row_weight = arguments.as_rows(arguments.cast("x", x, dtype), normalized_shape, weight)
+        others = row_weight, None, _default_eps(dtype) if eps is None else eps, "rms"
+        out = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, _KEEPS_ORDER)[0]
+    except Exception:
+        arguments.explain(rms_norm, locals())
+        raise
+    if rows is not x:
+        out = out.reshape(x.shape)
+    memory_format = None if x.stride(-1) == 1 else _CHANNELS_LAST.get(x.dim())
+    if memory_format is not None and x.is_contiguous(memory_format=memory_format):
+        return out.contiguous(memory_format=memory_format)
+    return out
+
+
+def _default_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype if _EPS_OF_INPUT_DTYPE or dtype == torch.float64 else torch.float32).eps

@@ -1,0 +1,60 @@
+"""The maths of normalising rows, in plain PyTorch: what the row operators' references are made of."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from normkit.ops.checks import check_storage
+
+
+def row_mean(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True) / max(values.shape[-1], 1)
+
+
+def centre(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row minus its mean, and that mean."""
+    # A large mean is rounded by more than a small spread can bear; the second step takes that back.
+    rough_mean = row_mean(x).detach()
+    shifted = x - rough_mean
+    remainder = row_mean(shifted)
+    return shifted - remainder, rough_mean + remainder
+
+
+def rstd_of(variance: Tensor, epsilon: float) -> Tensor:
+    # A variance that overflowed would give 0, and so a row that is finite and wrong.
+    return torch.rsqrt(variance + epsilon).masked_fill(variance.isinf(), math.nan)
+
+
+def normalise(x: Tensor, epsilon: float, *, centred: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """x_hat, mean and rstd over the last axis. RMS (not centred) has no mean."""
+    deviation, mean = centre(x) if centred else (x, None)
+    rstd = rstd_of(row_mean(deviation * deviation), epsilon)
+    return deviation * rstd, mean, rstd
+
+
+def normalise_grad(grad_x_hat: Tensor, x_hat: Tensor, rstd: Tensor, *, centred: bool) -> Tensor:
+    """The gradient of x, given that of x_hat."""
+    along_x_hat = x_hat * row_mean(grad_x_hat * x_hat)
+    return rstd * ((grad_x_hat - row_mean(grad_x_hat) if centred else grad_x_hat) - along_x_hat)
+
+
+def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    """``values * weight + bias`` in the dtype of the values, leaving out what is absent."""
+    if weight is not None:
+        values = values * weight.to(values.dtype)
+    return values if bias is None else values + bias.to(values.dtype)
+
+
+def statistics_for_backward(
+    x: Tensor, rstd: Tensor, mean: Tensor | None, epsilon: float, axes: int = 1
+) -> tuple[Tensor, Tensor | None]:
+    """The saved rstd and mean of x's last ``axes`` axes.
+
+    Those are constants. A second derivative must see how they depend on x, so it gets them afresh.
+    """
+    if not torch.is_grad_enabled():
+        return rstd, mean
+    check_storage(x=x)
+    _, mean, fresh = normalise(x.to(rstd.dtype).flatten(-axes), epsilon, centred=mean is not None)
+    return fresh.reshape(rstd.shape), None if mean is None else mean.reshape(rstd.shape)
