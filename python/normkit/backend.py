@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from normkit import aclnn
+from normkit.choices import Choices
 from normkit.cpu import library
 
 BACKENDS = ("cpu", "sim", "reference")
 
-# Process-wide on purpose: autograd may run a backward on another thread.
-_chosen: str | None = None
+CHOSEN_BACKEND: Choices[str] = Choices()
+
 _warned_of_fallback = False
 
 
@@ -23,7 +24,7 @@ def _known(name: str, source: str) -> str:
 
 def current_backend() -> str:
     """The backend that CPU tensors use now."""
-    return _chosen or _known(os.environ.get("NORMKIT_BACKEND") or "cpu", "NORMKIT_BACKEND")
+    return CHOSEN_BACKEND.current() or _known(os.environ.get("NORMKIT_BACKEND") or "cpu", "NORMKIT_BACKEND")
 
 
 def backend_status(name: str) -> str | None:
@@ -40,16 +41,12 @@ def use_backend(name: str) -> Iterator[None]:
     """Run normkit's operators on CPU tensors with "cpu" (the default), "sim" or "reference".
 
     The choice is process-wide and is read each time an operator runs, so keep ``backward()`` inside
-    the block. It wins over the ``NORMKIT_BACKEND`` environment variable.
+    the block. A thread with a block of its own follows that. Any block wins over ``NORMKIT_BACKEND``.
     """
-    global _chosen
     if reason := backend_status(_known(name, "backend")):
         raise RuntimeError(f"normkit's {name} backend cannot run: {reason}")
-    previous, _chosen = _chosen, name
-    try:
+    with CHOSEN_BACKEND.choose(name):
         yield
-    finally:
-        _chosen = previous
 
 
 def npu_kernels_usable() -> bool:

@@ -153,8 +153,12 @@ def test_a_non_finite_value_stays_in_its_row(dtype, value, norm, width):
     tensors[0][1, 20, 0] = value
     dy[1, 30, -1] = value
     results = forward_backward(lambda *t: normkit.ada_layer_norm(*t, norm=norm), tensors, dy)
-    exact = forward_backward(lambda *t: ada_formula(*t, norm=norm), [t.double() for t in tensors], dy.double())
-    assert not any((ours.isfinite() & ~theirs.isfinite()).any() for ours, theirs in zip(results, exact, strict=True))
+    exact = forward_backward(
+        lambda *t: ada_formula(*t, norm=norm), [t.double() for t in tensors], dy.double()
+    )
+    assert not any(
+        (ours.isfinite() & ~theirs.isfinite()).any() for ours, theirs in zip(results, exact, strict=True)
+    )
     out, grad_x, grad_scale, *_ = results
     others = torch.ones(3, 50, dtype=torch.bool)
     others[1, [20, 30]] = False

@@ -45,6 +45,23 @@ def test_the_choice_is_read_when_the_kernel_runs_on_any_thread(launches):
     assert launches == ["cpu", "sim"]
 
 
+def test_blocks_may_overlap_on_two_threads_and_close_in_any_order(launches):
+    first, second = normkit.use_backend("sim"), normkit.use_backend("cpu")
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        for thread, action in [
+            (one, first.__enter__),
+            (other, second.__enter__),
+            (one, run),
+            (other, run),
+            (one, lambda: first.__exit__(None, None, None)),
+            (other, run),
+            (other, lambda: second.__exit__(None, None, None)),
+        ]:
+            thread.submit(action).result()
+    run()
+    assert launches == ["sim", "cpu", "cpu", "cpu"]
+
+
 def test_an_exception_restores_the_choice(launches):
     with pytest.raises(KeyError), normkit.use_backend("sim"):
         raise KeyError

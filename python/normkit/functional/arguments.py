@@ -107,7 +107,7 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
         _check_normalized_shape(x, as_sizes(given["normalized_shape"]), parameters)
     for name in ("gate", "scale", "shift"):
         view = over_tokens(given.get(name), x.dim())
-        if view is not None and x.dim() > 0 and not fits_rows(name, view.shape, x.shape):
+        if view is not None and 2 <= x.dim() <= checks.MAX_RANK and not fits_rows(name, view.shape, x.shape):
             per_sample = f"{[*x.shape[:-2], x.shape[-1]]}, " * (x.dim() > 2)
             raise ValueError(
                 f"{name} must be {per_sample}[{x.shape[-1]}], or {shared_shapes(name, x.shape)}, to match x, "

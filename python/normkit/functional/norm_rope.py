@@ -54,7 +54,7 @@ def norm_rope(
         tables, width = _tables_for(x, cos, sin), -1 if rotary_dim is None else rotary_dim
         others = weight, bias, eps, "none" if norm is None else norm, interleaved, width, across
         if x.dim() > 0 and x.shape[-1] > MAX_HEAD:
-            return _wide_head(NormRope(x, *tables, *others))
+            return _wide_head(NormRope._make((x, *tables, *others)))
         return run_on_rows(NORM_ROPE, (x, *tables), others, keep_order=True, row_axes=2 if across else 1)[0]
     except Exception:
         arguments.explain(norm_rope, locals())

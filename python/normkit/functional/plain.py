@@ -39,7 +39,11 @@ def _is_foreign(operand: object) -> bool:
     if dispatches_by_itself(operand):
         return True
     # An export to ONNX runs on fake tensors. Importing torch.onnx is slow, and no export runs without it.
-    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and "torch.onnx" in sys.modules
+        and torch.onnx.is_in_onnx_export()
+    )
 
 
 def scripted_as(plain: Callable[..., Any]) -> Callable[[_Function], _Function]:

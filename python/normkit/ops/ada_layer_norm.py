@@ -57,9 +57,9 @@ class AdaLayerNorm(NamedTuple):
         return checks.dense_like(x, self.out_dtype), checks.dense_like(rstd, None, self.norm == "layer"), rstd
 
     def reference(self) -> Results:
+        call = RowNorm(**self._asdict())
         shift = None if self.shift is None else _over_tokens(self.shift, self.x)
-        modulation = {"scale": _over_tokens(self.scale, self.x), "shift": shift}
-        out, _, mean, rstd = RowNorm(**(self._asdict() | modulation)).reference()
+        out, _, mean, rstd = call._replace(scale=_over_tokens(self.scale, self.x), shift=shift).reference()
         return out, mean, rstd
 
 
