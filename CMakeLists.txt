@@ -38,7 +38,8 @@ target_compile_options(normkit_tiling PRIVATE ${chip_options})
 target_compile_options(normkit_graph PRIVATE ${chip_options})
 
 # The kernels order their pipes themselves, and that is how the simulator checks them.
-npu_op_kernel_options(normkit_kernels ALL OPTIONS --cce-auto-sync=off)
+# ASCSIM_STRICT makes the simulator's warnings faults, and means nothing to CANN.
+npu_op_kernel_options(normkit_kernels ALL OPTIONS --cce-auto-sync=off -DASCSIM_STRICT)
 npu_op_kernel_library(normkit_kernels SRC_BASE ${CMAKE_CURRENT_SOURCE_DIR}/op_kernel TILING_LIBRARY normkit_tiling)
 
 npu_op_package_add(normkit LIBRARY normkit_tiling normkit_aclnn normkit_graph)

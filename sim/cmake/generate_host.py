@@ -40,10 +40,24 @@ def compile_op_defs(sources: list[Path], compiler: list[str], toolkit: Path, fol
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
     if subprocess.run(["make", "-s", f"-j{jobs}"], cwd=folder).returncode != 0:
         sys.exit("the host sources do not compile")
-    describe = ctypes.CDLL(str(runtime)).ascsim_host_op_defs
-    describe.restype = ctypes.c_char_p
+    library = ctypes.CDLL(str(runtime))
     ctypes.CDLL(str(folder / "op_defs.so"))
-    return list(json.loads(describe()))
+    library.ascsim_host_op_defs.restype = library.ascsim_host_tiling_layouts.restype = ctypes.c_char_p
+    layouts = json.loads(library.ascsim_host_tiling_layouts())
+    ops = json.loads(library.ascsim_host_op_defs())
+    return [op | {"tiling_source": tiling_source(op["type"], **layouts)} for op in ops]
+
+
+def tiling_source(op_type: str, members: list[tuple[str, str]], defaults: list[tuple[str, str]]) -> str:
+    """What the kernel sees of BEGIN_TILING_DATA_DEF structs, if the operator has registered one."""
+    default = dict(defaults).get(op_type)
+    if default is None:
+        return ""
+    structs: dict[str, str] = {}
+    for name, declaration in members:
+        structs[name] = f"{structs.get(name, '')}    {declaration};\n"
+    definitions = "".join(f"struct alignas(8) {name} {{\n{body}}};\n" for name, body in structs.items())
+    return f"#include <cstdint>\n{definitions}using AscsimDefaultTiling = {default};\n"
 
 
 def faults(op: OpDef) -> Iterator[str]:
@@ -52,7 +66,8 @@ def faults(op: OpDef) -> Iterator[str]:
         yield "it needs an output and a call of AICore().AddConfig()"
     for operand in operands(op):
         first = operands(op)[0]
-        lengths = {len(operand["dtypes"]), *filter(None, operand["format_counts"])}
+        others = [len(operand["binary_dtypes"]), *operand["format_counts"]]
+        lengths = {len(operand["dtypes"]), *filter(None, others)}
         if lengths != {len(first["dtypes"])} or not operand["dtypes"]:
             yield (
                 "dtype and format lists pair by position, so they must have one length; "

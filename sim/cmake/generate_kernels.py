@@ -1,9 +1,10 @@
 """Decides which kernel binaries an op package needs, and writes a source file for each.
 
 CANN compiles one binary for each combination of the required operands' dtypes, and takes the dtypes of the
-optional ones from the first entry that has it. So does this. Binaries that agree on every dtype macro that
-the kernel's sources mention would be the same code, and are compiled once. No other dtype macro is defined,
-so a mention that the scan misses is a compile error and never a wrong type.
+optional ones from the first entry that has it. DataTypeForBinQuery hands a combination to another's binary.
+So does this. Binaries that agree on every dtype macro that the kernel's sources mention would be the same
+code, and are compiled once. No other dtype macro is defined, so a mention that the scan misses is a compile
+error and never a wrong type.
 """
 
 import argparse
@@ -37,10 +38,19 @@ def dtype_macros(op: OpDef, combination: int) -> dict[str, str]:
     return macros
 
 
+def serving_combinations(op: OpDef) -> list[int]:
+    """For each combination, the one whose binary serves it: its own, unless it names another that exists."""
+    declared = zip(*(operand["dtypes"] for operand in operands(op)), strict=True)
+    wanted = zip(*(operand["binary_dtypes"] or operand["dtypes"] for operand in operands(op)), strict=True)
+    numbers = {dtypes: number for number, dtypes in enumerate(declared)}
+    return [numbers.get(dtypes, number) for number, dtypes in enumerate(wanted)]
+
+
 def entry_source(op: OpDef, kernel: Path, macros: dict[str, str]) -> str:
     addresses = ", ".join(f"addresses[{index}]" for index in range(len(operands(op)) + 2))
     return (
         "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        + op["tiling_source"]
         + f'#include "{kernel}"  // NOLINT\n\n'
         + 'extern "C" __attribute__((visibility("default")))\n'
         + "void ascsim_kernel_entry(uint8_t* const* addresses) {  // NOLINT\n"
@@ -86,7 +96,7 @@ def main() -> None:
 
         first_combinations: dict[str, int] = {}
         required = [operand["dtypes"] for operand in operands(op) if not operand["optional"]]
-        for combination, dtypes in enumerate(zip(*required, strict=True)):
+        for combination, *dtypes in zip(serving_combinations(op), *required, strict=True):
             first_combinations.setdefault(",".join(dtypes), combination)
 
         names: dict[str, str] = {}

@@ -106,7 +106,7 @@ LocalRef BufferPool::AddScratch(int64_t bytes) {
 LocalRef BufferPool::Unclaimed() const {
     constexpr int64_t kEnd = kUnifiedBufferBytes - 128;  // CANN keeps a message slot at the top
     if (top_ >= kEnd) {
-        Refuse(Check::kBounds, "TPipe's buffers leave no room in the Unified Buffer for the fill values");
+        Refuse(Check::kBounds, "TPipe's buffers leave no room in the Unified Buffer for its scratch");
     }
     return {top_, top_, kEnd, LocalRef::kNoBuffer, generation_};
 }
@@ -118,7 +118,7 @@ BufferPool::Queue& BufferPool::Find(QueueRef ref) {
     return queues_[ref.index];
 }
 
-void BufferPool::RequireHeld(const LocalRef& tensor, const char* operand) const {
+void BufferPool::RequireHeld(const LocalRef& tensor, const char* operand, bool isOperand) const {
     if (tensor.buffer == LocalRef::kUnset) {
         Refuse(Check::kQueue, Text(operand, " has no buffer: InitBuffer, AllocTensor or Get is missing"));
     }
@@ -131,10 +131,11 @@ void BufferPool::RequireHeld(const LocalRef& tensor, const char* operand) const 
     }
     const Buffer& buffer = buffers_[tensor.buffer];
     if (buffer.state == State::kFree || buffer.state == State::kQueued) {
-        Alarm(Check::kQueue,
-              Text(operand, buffer.state == State::kFree ? " was freed at " : " has been in its queue since ",
-                   buffer.changed),
-              buffer.changed);
+        const bool isFree = buffer.state == State::kFree;
+        (isFree && isOperand ? Warn : Alarm)(
+            Check::kQueue,
+            Text(operand, isFree ? " was freed at " : " has been in its queue since ", buffer.changed),
+            buffer.changed);
     }
 }
 
@@ -143,7 +144,7 @@ BufferPool::Buffer& BufferPool::HeldBuffer(const Queue& queue, const LocalRef& t
         tensor.buffer >= queue.first + queue.count) {
         Refuse(Check::kQueue, "the tensor is not from this queue");
     }
-    RequireHeld(tensor, "the tensor");
+    RequireHeld(tensor, "the tensor", false);
     return buffers_[tensor.buffer];
 }
 
@@ -273,8 +274,8 @@ LocalRef SliceScratch(const LocalRef& whole, int64_t offset, int64_t bytes, Site
     });
 }
 
-LocalRef UnclaimedBuffer(Site site) {
-    return OnCore("InitOutput", site, [](Core& core) { return core.buffers.Unclaimed(); });
+LocalRef UnclaimedBuffer(const char* call, Site site) {
+    return OnCore(call, site, [](Core& core) { return core.buffers.Unclaimed(); });
 }
 
 LocalRef AllocTensor(QueueRef queue, Site site) {

@@ -29,7 +29,8 @@ public:
     void Free(Core& core, QueueRef ref, const LocalRef& tensor);
 
     // Refuses a tensor that is unset or stale, or whose buffer the kernel does not hold.
-    void RequireHeld(const LocalRef& tensor, const char* operand) const;
+    // An instruction's operand that was freed is only warned of: the hazard check sees any race for it.
+    void RequireHeld(const LocalRef& tensor, const char* operand, bool isOperand = true) const;
 
     int FetchEventId(Event event, bool reserve);
     void ReleaseEventId(Event event, int64_t id);

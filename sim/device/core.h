@@ -24,6 +24,7 @@ struct Modes {
     bool isCounter = false;
     std::array<uint64_t, 2> mask = {UINT64_MAX, UINT64_MAX};
     Element atomicAdd = {Type::kOther, 0};
+    std::optional<uint32_t> accumulator;  // the bits of ReduceSum's last sum
     Site counterSite = Site("", 0);
     Site atomicSite = Site("", 0);
 };

@@ -108,14 +108,35 @@ void Apply(Core& core, const VectorCall& call, const Footprint& dst, const Sourc
     SpreadTaint(core, dst, call.dst.element.bytes, sources, count);
 }
 
+// A repeat of more than eight blocks costs as much as the repeats that it could be cut into.
+void IssueLongCopy(Core& core, const Footprint& dst, const Footprint& source) {
+    const auto cut = [](Footprint footprint) {
+        if (footprint.bytes > kRepeatBytes) {
+            footprint.repeats *= (footprint.bytes + kRepeatBytes - 1) / kRepeatBytes;
+            footprint.repeatStride = kBlocksPerRepeat * footprint.blockStride;
+            footprint.bytes = footprint.lastBytes = kRepeatBytes;
+        }
+        return footprint;
+    };
+    const Footprint cutSource = cut(source);
+    const LocalAccess accesses[] = {{source, false}, {dst, true}};
+    IssueVector(core, accesses, 2, CostOf(core.settings, Op::kCopy, cut(dst), &cutSource, 1));
+}
+
 void RunElementwise(Core& core, const VectorCall& call) {
     if (call.op == Op::kCast) {
         RequireCast(call.dst.element.type, call.src0.element.type, call.rounding);
     } else if (IsShift(call.op)) {
         RequireField("the shift", static_cast<int64_t>(call.scalar), int64_t{8} * call.dst.element.bytes);
     }
-    const ActiveLanes active =
+    ActiveLanes active =
         ApplyMask(core, call.lanes, std::max(call.dst.element.bytes, call.src0.element.bytes));
+    // In counter mode Copy alone keeps its repeats, and moves the whole count in each.
+    const bool countsEachRepeat = call.op == Op::kCopy && core.modes.isCounter;
+    if (countsEachRepeat) {
+        RequireField("repeatTime", call.lanes.repeats, UINT8_MAX);
+        active = ActiveLanes::Whole(call.lanes.repeats, static_cast<int64_t>(core.modes.mask[0]));
+    }
     if (active.IsEmpty()) {
         return;
     }
@@ -123,8 +144,10 @@ void RunElementwise(Core& core, const VectorCall& call) {
     const Footprint dst = FootprintOf(core, call.dst, active, limits, "dst");
     RequireDistinctBlocks(dst);
 
-    const bool isMixedAccumulate = ReadsDst(call.op) && call.dst.element.bytes != call.src0.element.bytes;
-    const Overlap usual = isMixedAccumulate ? Overlap::kNever : Overlap::kInPlace;
+    const bool widens = call.dst.element.bytes > call.src0.element.bytes;
+    const Overlap usual = !widens             ? Overlap::kInPlace
+                          : ReadsDst(call.op) ? Overlap::kNever
+                                              : Overlap::kWidening;
     Sources sources;
     bool isSerial = false;
     const auto read = [&](const Operand& operand, const char* name, Overlap allowed) {
@@ -144,8 +167,12 @@ void RunElementwise(Core& core, const VectorCall& call) {
 
     const bool isCounted = active.isPacked || core.modes.isCounter;
     const bool isRagged = isCounted && HasTwoSources(call.op) && active.lastLanes != active.perRepeat;
-    IssueVector(core, call.op, dst, sources.footprints.data(), sources.count,
-                isRagged ? core.settings.ragged_count_cycles : 0);
+    if (countsEachRepeat) {
+        IssueLongCopy(core, dst, sources.footprints[0]);
+    } else {
+        IssueVector(core, call.op, dst, sources.footprints.data(), sources.count,
+                    isRagged ? core.settings.ragged_count_cycles : 0);
+    }
     if (!isSerial) {
         Apply(core, call, dst, sources);
         return;
@@ -167,12 +194,11 @@ void Elementwise(const VectorCall& call, Site site) {
 
 void Broadcast(const VectorCall& call, Site site) {
     OnCore("Brcb", site, [&](Core& core) {
-        if (core.modes.isCounter) {
-            Refuse(Check::kState,
-                   "it resets the mask, and is not documented for counter mode: missing SetMaskNorm");
-        }
+        // It fills whole blocks in either mask mode. CANN resets the mask first, and leaves the mode.
+        core.modes.mask = {UINT64_MAX, UINT64_MAX};
+        RequireField("repeatTime", call.lanes.repeats, UINT8_MAX);
         const int64_t size = call.dst.element.bytes;
-        const ActiveLanes active = ApplyMask(core, call.lanes, size);
+        const auto active = ActiveLanes::Whole(call.lanes.repeats, kRepeatBytes / size);
         if (active.IsEmpty()) {
             return;
         }

@@ -16,9 +16,9 @@ std::string Blame(Check check, const std::string& reason) {
 }  // namespace
 
 const char* NameOf(Check check) {
-    constexpr const char* kNames[] = {"bounds", "alignment",    "field",     "dtype",    "overlap",
-                                      "hazard", "scalar-cache", "unwritten", "event",    "queue",
-                                      "state",  "deadlock",     "launch",    "auto-sync"};
+    constexpr const char* kNames[] = {"bounds", "alignment",    "field",     "dtype",   "overlap",
+                                      "hazard", "scalar-cache", "unwritten", "event",   "queue",
+                                      "state",  "deadlock",     "launch",    "warning", "auto-sync"};
     static_assert(std::size(kNames) == static_cast<size_t>(Check::kAutoSync) + 1);
     return kNames[static_cast<int>(check)];
 }
@@ -72,6 +72,15 @@ void Alarm(Check check, const std::string& reason, const Site& other) {
         Refuse(check, reason);
     }
     core.chip.report.AddAlarm(check, core.site, other, Blame(check, reason));
+}
+
+void Warn(Check check, const std::string& reason, const Site& other) {
+    Core& core = RunningCore();
+    if (core.site.isStrict) {
+        Alarm(check, reason, other);
+    } else if (!core.chip.report.RepeatAlarm(Check::kWarning, core.site, other)) {
+        core.chip.report.AddAlarm(Check::kWarning, core.site, other, Blame(Check::kWarning, reason));
+    }
 }
 
 }  // namespace ascsim

@@ -23,7 +23,8 @@ enum class Check : uint8_t {
     kState,
     kDeadlock,
     kLaunch,
-    kAutoSync,  // not a fault: a sync that the compiler would add
+    kWarning,   // not a fault: see Warn
+    kAutoSync,  // nor this: a sync that the compiler would add
 };
 
 struct Stamp;
@@ -58,6 +59,10 @@ template <typename... Parts>
 // The same, for a rule past which the simulator can go on if it was told to keep going.
 // `other` tells alarms at one site apart.
 void Alarm(Check check, const std::string& reason, const Site& other = Site("", 0));
+
+// For what the manual forbids but CANN's own operators do, so that the chip is known to bear it.
+// It is an alarm in a strict kernel, and is only listed for any other.
+void Warn(Check check, const std::string& reason, const Site& other = Site("", 0));
 
 // An alarm about the current instruction and an earlier one that nothing orders before it.
 void AlarmUnordered(Check check, const std::string& reason, const Stamp& earlier);

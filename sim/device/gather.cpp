@@ -39,6 +39,7 @@ void Move(Core& core, const Footprint& dst, const std::vector<int64_t>& addresse
 
 void RunGather(Core& core, const VectorCall& call) {
     const int64_t size = call.dst.element.bytes;
+    RequireNormalMode(core);
     const ActiveLanes active = ApplyMask(core, call.lanes, size);
     if (active.IsEmpty()) {
         return;
@@ -66,7 +67,11 @@ void RunGather(Core& core, const VectorCall& call) {
     const Footprint source = Footprint::Range(*lowest, *highest + size - *lowest);
     core.RequireValid(call.src0.at, Footprint::Range(call.src0.at.address, size), "src");
     core.RequireValid(call.src0.at, source, "src", size);
-    CheckOverlap(dst, source, Overlap::kNever, "src");
+    if (call.dst.at.address == call.src0.at.address) {
+        Warn(Check::kOverlap, "dst and src overlap, which is sound only if no picked element changes");
+    } else {
+        CheckOverlap(dst, source, Overlap::kNever, "src");
+    }
     CheckOverlap(dst, offsets, Overlap::kNever, "srcOffset");
 
     const LocalAccess accesses[] = {{source, false}, {offsets, false}, {dst, true}};
@@ -95,12 +100,13 @@ uint64_t RunGatherMask(Core& core, const VectorCall& call, bool isCounter) {
         return 0;
     }
     const Footprint source =
-        FootprintOf(core, call.src0, {lanes, repeats, lanes, lanes}, {UINT8_MAX, UINT16_MAX}, "src0");
+        FootprintOf(core, call.src0, ActiveLanes::Whole(repeats, lanes), {UINT8_MAX, UINT16_MAX}, "src0");
     std::vector<LocalAccess> accesses = {{source, false}};
     Footprint bits;
     if (!isBuiltIn) {
         const int64_t words = (lanes + 8 * size - 1) / (8 * size);
-        bits = FootprintOf(core, call.src1, {words, repeats, words, words}, {1, UINT8_MAX}, "src1Pattern");
+        bits =
+            FootprintOf(core, call.src1, ActiveLanes::Whole(repeats, words), {1, UINT8_MAX}, "src1Pattern");
         static std::vector<uint8_t> spare;
         RequireDefined(core, Gather(core.ub.taint.data(), bits, spare), bits.ActiveBytes(), "src1Pattern");
         accesses.push_back({bits, false});

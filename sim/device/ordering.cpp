@@ -42,6 +42,10 @@ std::optional<LocalConflict> Ordering::FindConflict(Pipe pipe, const LocalAccess
 }
 
 void Ordering::Record(const Stamp& stamp, const LocalAccess& access) {
+    // The scalar unit has its value before it issues anything later, so no write can overtake its read.
+    if (stamp.pipe == Pipe::kScalar && !access.isWrite) {
+        return;
+    }
     constexpr size_t kSlack = 64;
     const int pipe = Index(stamp.pipe);
     history_[pipe].push_back({stamp, access, access.footprint.End()});

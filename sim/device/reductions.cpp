@@ -149,6 +149,7 @@ void StoreWhole(Core& core, const VectorCall& call, int64_t address, RepeatLanes
 }
 
 void RunReduction(Core& core, const VectorCall& call) {
+    core.modes.accumulator.reset();
     const Element element = call.dst.element;
     const ActiveLanes active = ApplyMask(core, call.lanes, element.bytes);
     if (active.IsEmpty()) {
@@ -228,14 +229,29 @@ void ReduceSumOfCount(const VectorCall& call, Site site) {
         FetchedHandoff(core, {Pipe::kVector, Pipe::kScalar});
         core.Execute(core.Issue(Pipe::kScalar, {dst, true}), settings.scalar_access_cycles);
         Store(core, dst.base, element, sum, taint);
+        core.modes.accumulator.reset();
+        if (taint == kClean) {
+            core.modes.accumulator = element.type == Type::kHalf ? FloatToHalf(sum) : BitCast<uint32_t>(sum);
+        }
         FetchedHandoff(core, {Pipe::kScalar, Pipe::kVector});
         FetchedHandoff(core, {Pipe::kScalar, Pipe::kCopyOut});
+    });
+}
+
+uint64_t ReadAccumulator(Site site) {
+    return OnCore("GetAccVal", site, [](Core& core) {
+        if (!core.modes.accumulator) {
+            Refuse(Check::kUnwritten,
+                   "the last reduction was not a ReduceSum of a count of written elements");
+        }
+        return *core.modes.accumulator;
     });
 }
 
 // One sum per repeat goes to the work buffer, and those are summed in the same way until one is left.
 void ReduceSumOfRepeats(const VectorCall& call, Site site) {
     OnCore("ReduceSum", site, [&](Core& core) {
+        RequireNormalMode(core);
         const Operand& work = call.src1;
         const int64_t size = call.dst.element.bytes;
         const int64_t repeats = call.lanes.repeats;

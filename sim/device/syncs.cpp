@@ -74,6 +74,15 @@ void Arrive(Core& core, Pipe pipe, int64_t flag, bool orders) {
                      core.timeline.Finished(pipe));
 }
 
+void Meet(Core& core) {
+    const bool orders = Orders(core, Pipe::kAll);
+    if (orders) {
+        core.Barrier(Pipe::kAll);
+    }
+    Arrive(core, Pipe::kCopyOut, kSyncAllFlag, orders);
+    core.chip.AwaitAll(core, kSyncAllFlag, orders);
+}
+
 }  // namespace
 
 void SetFlag(Event event, int64_t id, Site site) {
@@ -95,13 +104,12 @@ void PipeBarrier(Pipe pipe, Site site) {
 void SyncAll(Site site) {
     OnCore("SyncAll", site, [](Core& core) {
         RequireCrossCoreSync(core);
-        const bool orders = Orders(core, Pipe::kAll);
-        if (orders) {
-            core.Barrier(Pipe::kAll);
-        }
-        Arrive(core, Pipe::kCopyOut, kSyncAllFlag, orders);
-        core.chip.AwaitAll(core, kSyncAllFlag, orders);
+        Meet(core);
     });
+}
+
+void SoftSyncAll(Site site) {
+    OnCore("SyncAll", site, Meet);
 }
 
 void CrossCoreSet(Pipe pipe, int64_t flag, Site site) {

@@ -72,6 +72,12 @@ ActiveLanes ApplyMask(Core& core, const Lanes& lanes, int64_t elementBytes) {
     return {perRepeat, lanes.repeats, reach, reach, hasHoles, {low, high}};
 }
 
+void RequireNormalMode(const Core& core) {
+    if (core.modes.isCounter) {
+        Refuse(Check::kState, "this form has no counter mode: missing SetMaskNorm");
+    }
+}
+
 Footprint FootprintOf(Core& core, const Operand& operand, const ActiveLanes& active, StrideLimits limits,
                       const char* name) {
     const int64_t size = operand.element.bytes;
@@ -118,7 +124,12 @@ bool CheckOverlap(const Footprint& dst, const Footprint& source, Overlap allowed
         const bool isInPlace = written.base == read.base && written.bytes <= read.bytes &&
                                (written.blockStride == read.blockStride || written.bytes < read.bytes);
         if (!isInPlace && FirstSharedByte(written, read)) {
-            Alarm(Check::kOverlap, Text("dst and ", name, " overlap in part within repeat ", repeat));
+            const std::string reason = Text("dst and ", name, " overlap in part within repeat ", repeat);
+            if (allowed == Overlap::kWidening) {
+                Warn(Check::kOverlap, reason);
+                break;
+            }
+            Alarm(Check::kOverlap, reason);
             return false;
         }
     }

@@ -21,11 +21,15 @@ struct ActiveLanes {
     std::array<uint64_t, 2> bits = {0, 0};
     bool isPacked = false;  // the count form, which has no strides
 
+    static ActiveLanes Whole(int64_t repeats, int64_t lanes) { return {lanes, repeats, lanes, lanes}; }
     bool IsEmpty() const { return repeats == 0 || lanes == 0; }
 };
 
 // Sets the mask register as the call does, and reads it for elements of the given size.
 ActiveLanes ApplyMask(Core& core, const Lanes& lanes, int64_t elementBytes);
+
+// For calls that write a bit mask of their own, whatever the kernel passes.
+void RequireNormalMode(const Core& core);
 
 struct StrideLimits {
     int64_t block;
@@ -39,7 +43,8 @@ Footprint FootprintOf(Core& core, const Operand& operand, const ActiveLanes& act
 enum class Overlap : uint8_t {
     kNever,
     kInPlace,       // each repeat may overwrite exactly what it read
-    kAccumulating,  // and may read what the one before wrote
+    kWidening,      // and, with a warning, more than that, if no later repeat reads it
+    kAccumulating,  // or may read what the one before wrote
 };
 
 // Returns whether a repeat reads an earlier one's result.

@@ -118,7 +118,7 @@ Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
                            node.outputs.end());
     }
     PlatformFacts facts{chip.vectorCores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
-                        chip.unifiedBufferBytes - kReservedUnifiedBufferBytes, chip.l2Bytes};
+                        chip.unifiedBufferBytes - kReservedUnifiedBufferBytes, chip.l2Bytes, false};
     Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));
     Call<gert::TilingContext>(op.functions.tiling, context, "tiling", kTilingError);
 

@@ -41,6 +41,8 @@ std::string Json(const OperandSchema& operand);
 std::string Json(const AttrSchema& attr);
 std::string Json(const OpSchema& schema);
 std::string Json(const Operand& operand);
+template <class Item>
+std::string Json(const std::vector<Item>& items);
 
 template <class Item>
 std::string JsonList(const void* items, size_t count) {
@@ -93,6 +95,7 @@ std::string Json(const OperandSchema& operand) {
         {{"name", Json(operand.name)},
          {"optional", Json(operand.optional)},
          {"dtypes", Json(operand.dtypes)},
+         {"binary_dtypes", Json(operand.binaryDtypes)},
          {"format_counts", Json(std::vector{operand.formatCount, operand.unknownShapeFormatCount})},
          {"auto_contiguous", Json(operand.autoContiguous)}});
 }
@@ -167,6 +170,10 @@ ASCSIM_HOST_API const char* ascsim_host_op_defs() {
 }
 ASCSIM_HOST_API const char* ascsim_host_prototypes() {
     return Keep(Json(Prototypes()));
+}
+ASCSIM_HOST_API const char* ascsim_host_tiling_layouts() {
+    const TilingLayouts layouts = RegisteredTilingLayouts();
+    return Keep(JsonObject({{"members", Json(layouts.members)}, {"defaults", Json(layouts.defaults)}}));
 }
 
 // `function` is InferShape, InferDataType or Tiling. `arguments` holds the inputs, the attributes and the

@@ -19,6 +19,7 @@ struct Registry {
     std::recursive_mutex mutex;  // loading a package runs its registrations
     std::map<std::string, OpRecord> ops;
     std::vector<OpSchema> prototypes;
+    TilingLayouts tilingLayouts;
     std::set<std::string> socNames;  // keeps every name that SelectedSoc has returned alive
     const char* soc = nullptr;
 };
@@ -67,17 +68,21 @@ void ExpandDtypeLists(OpSchema& schema) {
                 continue;
             }
             combinations = operand->dtypes.size();
-            std::vector<ge::DataType> repeated;
-            for (const ge::DataType dtype : operand->dtypes) {
-                repeated.insert(repeated.end(), values, dtype);
+            for (auto* column : {&operand->dtypes, &operand->binaryDtypes}) {
+                std::vector<ge::DataType> repeated;
+                for (const ge::DataType dtype : *column) {
+                    repeated.insert(repeated.end(), values, dtype);
+                }
+                *column = repeated;
             }
-            operand->dtypes = repeated;
             operand->formatCount *= values;
             operand->unknownShapeFormatCount *= values;
         }
-        const std::vector<ge::DataType> list = crossed->dtypes;
-        for (size_t combination = 1; combination < combinations; ++combination) {
-            crossed->dtypes.insert(crossed->dtypes.end(), list.begin(), list.end());
+        for (auto* column : {&crossed->dtypes, &crossed->binaryDtypes}) {
+            const std::vector<ge::DataType> list = *column;
+            for (size_t combination = 1; combination < combinations; ++combination) {
+                column->insert(column->end(), list.begin(), list.end());
+            }
         }
         crossed->formatCount = crossed->unknownShapeFormatCount = 0;
         crossed->crossDtypes = false;
@@ -103,6 +108,18 @@ void RegisterOpDef(const OpSchema& schema) {
 void RegisterPrototype(const OpSchema& schema) {
     const std::lock_guard lock(TheRegistry().mutex);
     TheRegistry().prototypes.push_back(schema);
+}
+
+bool RegisterTilingMember(const char* structName, const std::string& declaration) {
+    const std::lock_guard lock(TheRegistry().mutex);
+    TheRegistry().tilingLayouts.members.push_back({structName, declaration});
+    return true;
+}
+
+bool RegisterTilingStruct(const char* opType, const char* structName) {
+    const std::lock_guard lock(TheRegistry().mutex);
+    TheRegistry().tilingLayouts.defaults.push_back({opType, structName});
+    return true;
 }
 
 void RegisterFunctions(const char* opType, const OpFunctions& functions) {
@@ -185,6 +202,11 @@ std::vector<OpSchema> OpDefs() {
 std::vector<OpSchema> Prototypes() {
     const std::lock_guard lock(TheRegistry().mutex);
     return TheRegistry().prototypes;
+}
+
+TilingLayouts RegisteredTilingLayouts() {
+    const std::lock_guard lock(TheRegistry().mutex);
+    return TheRegistry().tilingLayouts;
 }
 
 void SelectSoc(const std::string& socName) {

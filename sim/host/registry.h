@@ -18,6 +18,12 @@ struct OpRecord {
     std::map<std::string, std::string> binaries;
 };
 
+// Pairs, in the order of their registration.
+struct TilingLayouts {
+    std::vector<std::vector<std::string>> members;   // struct, declaration
+    std::vector<std::vector<std::string>> defaults;  // operator, struct
+};
+
 // Loads a vendors/<name> directory. Loading one twice is harmless.
 void LoadPackage(const std::string& vendorDirectory);
 
@@ -30,6 +36,7 @@ KernelEntry LoadKernel(const std::string& path);
 
 std::vector<OpSchema> OpDefs();
 std::vector<OpSchema> Prototypes();
+TilingLayouts RegisteredTilingLayouts();
 
 // Any name is accepted, so that a chip for which nothing was built can be tried.
 void SelectSoc(const std::string& socName);

@@ -86,6 +86,7 @@ ONE_CORE = {
     "SecondPipe": ("queue", "one TPipe"),
     "CounterModeLeftOn": ("state", "SetMaskNorm"),
     "LaneMaskInCounterMode": ("state", "SetMaskNorm"),
+    "ReduceSumOfRepeatsInCounterMode": ("state", "no counter mode"),
     "AtomicLeftOn": ("state", "SetAtomicNone"),
     "SyncAllInWrongKernelType": ("launch", "KERNEL_TYPE_MIX_AIV_1_0"),
     "SpinOnGlobalMemory": ("deadlock", "one global address"),
@@ -125,7 +126,7 @@ def sources():
 
 @cache
 def compiled(file):
-    return KernelFile(KERNELS / file)
+    return KernelFile(KERNELS / file, ["-DASCSIM_STRICT"])
 
 
 def launch(kernel, repaired, **options):

@@ -51,6 +51,8 @@ def has_race(steps):
                 collides = writes & (earlier_reads | earlier_writes) or reads & earlier_writes
                 if collides and earlier not in before[node] and not pipe == earlier_pipe == S:
                     return True
+            if name == "get":  # the scalar unit issues nothing more until it has the value
+                gates[S].append(node)
             touched.append((node, pipe, reads, writes))
     return False
 

@@ -4,7 +4,9 @@
 // caller's file and line, which is how a fault names its place.
 #pragma once
 
+#include "ascsim/broadcast.h"
 #include "ascsim/copy.h"
+#include "ascsim/debug.h"
 #include "ascsim/gather.h"
 #include "ascsim/kernel.h"
 #include "ascsim/pipe.h"

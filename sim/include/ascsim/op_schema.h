@@ -19,9 +19,10 @@ namespace ascsim::host {
 struct OperandSchema {
     std::string name;
     bool optional = false;
-    std::vector<ge::DataType> dtypes;  // entry i of every operand is one combination
-    bool crossDtypes = false;          // DataTypeList: combines with every entry of the others
-    size_t formatCount = 0;            // only ND exists here, so its length is all that a list says
+    std::vector<ge::DataType> dtypes;        // entry i of every operand is one combination
+    std::vector<ge::DataType> binaryDtypes;  // if set, entry i names the combination whose binary serves i
+    bool crossDtypes = false;                // DataTypeList: combines with every entry of the others
+    size_t formatCount = 0;                  // only ND exists here, so its length is all that a list says
     size_t unknownShapeFormatCount = 0;
     bool autoContiguous = false;
 };
@@ -49,6 +50,9 @@ struct OpFunctions {
 
 ASCSIM_HOST_API void RegisterOpDef(const OpSchema& schema);
 ASCSIM_HOST_API void RegisterPrototype(const OpSchema& schema);
+// A member of a BEGIN_TILING_DATA_DEF struct, as kernels declare it, and an operator's default struct.
+ASCSIM_HOST_API bool RegisterTilingMember(const char* structName, const std::string& declaration);
+ASCSIM_HOST_API bool RegisterTilingStruct(const char* opType, const char* structName);
 // Functions merge one by one, and the first to be registered stays.
 ASCSIM_HOST_API void RegisterFunctions(const char* opType, const OpFunctions& functions);
 

@@ -33,6 +33,10 @@ public:
         schema_.crossDtypes = true;
         return DataType(std::move(dtypes));
     }
+    OpParamDef& DataTypeForBinQuery(std::vector<ge::DataType> dtypes) {
+        schema_.binaryDtypes = std::move(dtypes);
+        return *this;
+    }
     OpParamDef& Format(const std::vector<ge::Format>& formats) {
         schema_.formatCount = formats.size();
         return *this;

@@ -160,6 +160,13 @@ KERNEL(LaneMaskInCounterMode) {
     Duplicate(t.a, 0.0F, 64, 1, 1, 8);  // fault
 }
 
+KERNEL(ReduceSumOfRepeatsInCounterMode) {
+    t.FillA();
+    t.repaired ? SetMaskNorm() : SetMaskCount();
+    const uint64_t mask[] = {UINT8_MAX, 0};
+    ReduceSum(t.b, t.a, t.c, mask, 2, 8);  // fault
+}
+
 KERNEL(AtomicLeftOn) {
     SetAtomicAdd<float>();  // fault
     if (t.repaired) {

@@ -1,6 +1,7 @@
 // Copies between global memory and the Unified Buffer.
 #pragma once
 
+#include "debug.h"
 #include "pipe.h"
 #include "sync.h"
 #include "vector.h"
@@ -155,12 +156,36 @@ inline void SetAtomicNone(ascsim::Site site = ascsim::Site()) {
     ascsim::SetAtomicAdd({ascsim::Type::kOther, 0}, site);
 }
 
+inline void InitSocState(ascsim::Site site = ascsim::Site()) {
+    SetAtomicNone(site);
+    SetMaskNorm(site);
+    ResetMask(site);
+}
+
+// The software SyncAll. On the chip each core counts up in a block of gmWorkspace, and polls the others'.
+template <bool isAIVOnly = true>
+inline void SyncAll(const GlobalTensor<int32_t>& gmWorkspace, const LocalTensor<int32_t>& ubWorkspace,
+                    int32_t usedCores = 0, ascsim::Site site = ascsim::Site()) {
+    static_assert(isAIVOnly, "SyncAll<false> waits for cube cores, which a vector kernel does not start");
+    constexpr int64_t kWords = ONE_BLK_SIZE / sizeof(int32_t);
+    const int64_t cores = ascsim::BlockCount();
+    if (usedCores != 0 && usedCores != cores) {
+        ascsim::Fail(site, "usedCores == 0", "the simulator syncs all cores or none");
+    }
+    PipeBarrier<PIPE_ALL>(site);
+    DataCopy(ubWorkspace[(cores - 1) * kWords], gmWorkspace[ascsim::BlockIndex() * kWords], kWords, site);
+    ascsim::SoftSyncAll(site);
+    if (ubWorkspace.GetValue((cores - 1) * kWords, site) != 0) {
+        ascsim::Fail(site, "gmWorkspace is zero");
+    }
+}
+
 // Fills global memory from the Unified Buffer above TPipe's buffers. Like CANN's, it orders its own
 // fill before its own copies, and nothing else.
 template <typename T>
 inline void InitOutput(GlobalTensor<T> dst, ascsim::Field<uint32_t> size, T value = 0,
                        ascsim::Site site = ascsim::Site()) {
-    const LocalTensor<T> fill(ascsim::UnclaimedBuffer(site));
+    const LocalTensor<T> fill(ascsim::UnclaimedBuffer("InitOutput", site));
     constexpr uint32_t kMostPerCopy = MAX_REPEAT_TIMES * ONE_BLK_SIZE / sizeof(T);
     const int64_t step = fill.GetSize() < kMostPerCopy ? fill.GetSize() : kMostPerCopy;
     Duplicate(fill, value, step, site);

@@ -7,11 +7,20 @@
 #pragma GCC visibility push(default)
 namespace ascsim {
 
+// A kernel built with -DASCSIM_STRICT gets a fault where others get a warning.
+#ifdef ASCSIM_STRICT
+constexpr bool kIsStrict = true;
+#else
+constexpr bool kIsStrict = false;
+#endif
+
 struct Site {
-    explicit constexpr Site(const char* callerFile = __builtin_FILE(), int callerLine = __builtin_LINE())
-        : file(callerFile), line(callerLine) {}
+    explicit constexpr Site(const char* callerFile = __builtin_FILE(), int callerLine = __builtin_LINE(),
+                            bool callerIsStrict = kIsStrict)
+        : file(callerFile), line(callerLine), isStrict(callerIsStrict) {}
     const char* file;
     int line;
+    bool isStrict;
 };
 
 enum class Pipe : uint8_t { kScalar, kVector, kCopyIn, kCopyOut, kAll };
@@ -59,6 +68,19 @@ void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site);
 uintptr_t UserWorkspace(Site site);
 void Trap(Site site);
 
+// ---- Debugging. None of it takes time or orders anything, so it hides no fault.
+struct Printed {
+    int64_t integer;  // or an address
+    double real;
+    const char* text;
+};
+
+void Print(const char* format, const Printed* values, uint64_t count);
+void FailAssertion(const char* condition, const char* format, const Printed* values, uint64_t count,
+                   Site site);
+void DumpLocal(const LocalRef& at, Element element, uint32_t label, int64_t count, Site site);
+void DumpGlobal(const GlobalRef& at, Element element, uint32_t label, int64_t count, Site site);
+
 // ---- TPipe, TQue and TBuf
 struct QueueRef {
     int16_t index = -1;
@@ -72,7 +94,7 @@ void* CurrentPipe(Site site);
 QueueRef InitQueue(Event filled, int64_t depth, int64_t buffers, int64_t bytes, Site site);
 LocalRef InitScratch(int64_t bytes, Site site);
 LocalRef SliceScratch(const LocalRef& whole, int64_t offset, int64_t bytes, Site site);
-LocalRef UnclaimedBuffer(Site site);
+LocalRef UnclaimedBuffer(const char* call, Site site);
 LocalRef AllocTensor(QueueRef queue, Site site);
 void EnQue(QueueRef queue, const LocalRef& tensor, Site site);
 LocalRef DeQue(QueueRef queue, Site site);
@@ -85,6 +107,7 @@ void SetFlag(Event event, int64_t id, Site site);
 void WaitFlag(Event event, int64_t id, Site site);
 void PipeBarrier(Pipe pipe, Site site);
 void SyncAll(Site site);
+void SoftSyncAll(Site site);
 void CrossCoreSet(Pipe pipe, int64_t flag, Site site);
 void CrossCoreWait(int64_t flag, Site site);
 
@@ -184,6 +207,7 @@ uint64_t GatherByPattern(const VectorCall& call, bool isCounter, Site site);
 void Reduce(const VectorCall& call, Site site);
 void ReduceSumOfCount(const VectorCall& call, Site site);
 void ReduceSumOfRepeats(const VectorCall& call, Site site);  // src1 is the work buffer
+uint64_t ReadAccumulator(Site site);
 void SetCounterMode(bool on, Site site);
 void SetMask(const Lanes& lanes, Element element, Site site);
 

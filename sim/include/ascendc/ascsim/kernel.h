@@ -46,7 +46,13 @@ constexpr uint64_t NumericKey(uint64_t key) {
     return key;
 }
 
+struct BlockIndexVariable {
+    operator int64_t() const { return BlockIndex(); }
+};
+
 }  // namespace ascsim
+
+inline constexpr ascsim::BlockIndexVariable block_idx;  // built into the device compiler
 
 namespace AscendC {
 

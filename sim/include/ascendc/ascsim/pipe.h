@@ -32,6 +32,9 @@ public:
         return LocalTensor<T>(ascsim::DeQue(queue_, site));
     }
 
+    // CANN's returns a raw handle, which nothing here takes.
+    void DeQue(ascsim::Site site = ascsim::Site()) { ascsim::DeQue(queue_, site); }
+
     template <typename T>
     void FreeTensor(LocalTensor<T>& tensor, ascsim::Site site = ascsim::Site()) {
         ascsim::FreeTensor(queue_, AscsimRef(tensor), site);

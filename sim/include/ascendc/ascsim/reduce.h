@@ -76,6 +76,17 @@ inline void ReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src,
     ascsim::ReduceSumOfCount(ascsim::Reduction(ascsim::Op::kWholeReduceSum, dst, src, lanes, 1, 1, 8), site);
 }
 
+// The bits of the last sum that ReduceSum made of a count.
+inline int64_t GetAccVal(ascsim::Site site = ascsim::Site()) {
+    return static_cast<int64_t>(ascsim::ReadAccumulator(site));
+}
+
+template <typename T>
+inline T GetAccVal(ascsim::Site site = ascsim::Site()) {
+    ascsim::RequireFloating<T>();
+    return ascsim::BitCast<T>(GetAccVal(site));
+}
+
 }  // namespace AscendC
 
 #undef ASCSIM_BLOCK_REDUCE

@@ -47,6 +47,38 @@ private:
     ascsim::LocalRef ref_;
 };
 
+// Hands out the Unified Buffer from its start, for kernels that have no TPipe.
+template <Hardware hard = Hardware::UB>
+class LocalMemAllocator {
+public:
+    uint32_t GetCurAddr() const { return head_; }
+
+    template <class T>
+    LocalTensor<T> Alloc(uint32_t tileSize) {
+        const uint32_t address = head_;
+        head_ += tileSize * sizeof(T);
+        return {TPosition::VECCALC, address, tileSize};
+    }
+
+    template <class T, uint32_t tileSize>
+    LocalTensor<T> Alloc() {
+        return Alloc<T>(tileSize);
+    }
+
+    template <TPosition pos, class T>
+    LocalTensor<T> Alloc(uint32_t tileSize) {
+        return Alloc<T>(tileSize);
+    }
+
+    template <TPosition pos, class T, uint32_t tileSize>
+    LocalTensor<T> Alloc() {
+        return Alloc<T>(tileSize);
+    }
+
+private:
+    uint32_t head_ = 0;
+};
+
 template <typename T>
 class GlobalTensor {
 public:

@@ -17,6 +17,7 @@
 #define __gm__
 #endif
 #define __global__
+#define __vector__
 #define __ubuf__
 #define GM_ADDR __gm__ uint8_t*
 #define __CCE_AICORE__ 220
@@ -140,6 +141,7 @@ enum class RoundMode : uint8_t {
 };
 enum class ReduceOrder : uint8_t { ORDER_VALUE_INDEX, ORDER_INDEX_VALUE, ORDER_ONLY_VALUE, ORDER_ONLY_INDEX };
 
+enum class Hardware : uint8_t { UB = 1 };
 enum class MaskMode : uint8_t { NORMAL, COUNTER };
 enum class CacheMode : uint8_t { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL };
 enum class CacheLine : uint8_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
@@ -147,6 +149,28 @@ enum class DcciDst : uint8_t { CACHELINE_ALL = 0, CACHELINE_OUT = 2 };
 
 template <typename T, typename U>
 struct IsSameType : std::is_same<T, U> {};
+
+constexpr uint32_t DivCeil(uint32_t a, uint32_t b) {
+    return (a + b - 1) / b;
+}
+
+constexpr uint32_t AlignUp(uint32_t a, uint32_t b) {
+    return DivCeil(a, b) * b;
+}
+
+namespace Std {
+
+template <typename T>
+constexpr T max(T a, T b) {
+    return a > b ? a : b;
+}
+
+template <typename T>
+constexpr T min(T a, T b) {
+    return a < b ? a : b;
+}
+
+}  // namespace Std
 
 template <typename T>
 inline float ToFloat(const T& value) {

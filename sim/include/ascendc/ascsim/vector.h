@@ -368,6 +368,17 @@ inline void ResetMask(ascsim::Site site = ascsim::Site()) {
     SetVectorMask<half>(UINT64_MAX, UINT64_MAX, site);
 }
 
+// Not in the manual, but CANN's own operators call it.
+struct AscendCUtils {
+    template <typename T>
+    static void SetMask(int32_t len, ascsim::Site site = ascsim::Site()) {
+        SetVectorMask<T>(len, site);
+    }
+};
+
+// It steers only conversions that the simulator refuses.
+inline void SetDeqScale(half /*scale*/) {}
+
 }  // namespace AscendC
 
 #undef ASCSIM_BINARY

@@ -13,13 +13,21 @@ struct PlatformFacts {
     uint32_t systemWorkspaceBytes;
     uint64_t unifiedBufferBytes;
     uint64_t l2Bytes;
+    bool is950;
 };
 }  // namespace ascsim::host
 
 namespace platform_ascendc {
 
 enum class CoreMemType { L2 = 4, UB = 5 };
-enum class SocVersion { ASCEND910 = 0, ASCEND910B = 1, ASCEND310P = 2, ASCEND310B = 3, ASCEND910_93 };
+enum class SocVersion {
+    ASCEND910 = 0,
+    ASCEND910B = 1,
+    ASCEND310P = 2,
+    ASCEND310B = 3,
+    ASCEND950 = 4,
+    ASCEND910_93
+};
 
 class PlatformAscendC {
 public:
@@ -33,8 +41,10 @@ public:
     void GetCoreMemSize(const CoreMemType& memType, uint64_t& size) const {
         size = memType == CoreMemType::UB ? facts_->unifiedBufferBytes : facts_->l2Bytes;
     }
-    // CANN gives this answer on Atlas A3 too.
-    SocVersion GetSocVersion() const { return SocVersion::ASCEND910B; }
+    // CANN answers ASCEND910B on Atlas A3 too.
+    SocVersion GetSocVersion() const {
+        return facts_->is950 ? SocVersion::ASCEND950 : SocVersion::ASCEND910B;
+    }
 
 private:
     const ascsim::host::PlatformFacts* facts_;
