@@ -18,6 +18,8 @@ class Error:
     """The largest absolute error."""
     of_bound: float
     """The largest error as a share of what the rule allows at that element: 1 or less passes."""
+    beyond_rounding: float = 0.0
+    """The same without the one rounding, in both. Rounding alone takes ``of_bound`` close to 1."""
 
     @property
     def passed(self) -> bool:
@@ -32,7 +34,7 @@ def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None) -> 
     non-finite exactly where the exact result is, or where that overflows the dtype.
     """
     if actual.shape != exact.shape:
-        return Error(math.inf, math.inf)
+        return Error(math.inf, math.inf, math.inf)
     if actual.numel() == 0:
         return Error(0.0, 0.0)
     limits = torch.finfo(actual.dtype)
@@ -47,7 +49,11 @@ def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None) -> 
         overflows = (exact.abs() + bound > limits.max) & (actual == exact.sign() * math.inf)
         excused = overflows | ~(exact.isfinite() | actual.isfinite())
         error = error.masked_fill_(excused, 0.0).nan_to_num_(math.inf, math.inf)
-    return Error(error.max().item(), error.div_(bound).nan_to_num_(0.0, math.inf).max().item())
+    excess = (error - bound).max().item() + slack
+    beyond_rounding = 0.0 if excess <= 0 else excess / slack if slack else math.inf
+    return Error(
+        error.max().item(), error.div_(bound).nan_to_num_(0.0, math.inf).max().item(), beyond_rounding
+    )
 
 
 def _finite_part(values: Tensor) -> Tensor:

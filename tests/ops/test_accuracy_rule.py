@@ -28,6 +28,12 @@ def test_slack_is_a_share_of_the_largest_element():
     assert not measure_error(with_element(EXACT.float(), 1.1e-3, 3), EXACT).passed
 
 
+def test_the_error_beyond_rounding_leaves_the_rounding_out():
+    assert measure_error(EXACT.bfloat16(), EXACT).beyond_rounding == pytest.approx(0, abs=1e-9)
+    error = measure_error(with_element(EXACT.bfloat16(), 2**-11, 3), EXACT)
+    assert error.beyond_rounding == pytest.approx(2**-11 / 1.001e-3)
+
+
 def test_peer_widens_the_bound_fourfold():
     peer = with_element(EXACT.float(), 0.01, 3)
     assert measure_error(with_element(EXACT.float(), 0.039, 3), EXACT, peer).passed

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import CASES
-from normkit.ops import OPERATORS
+from normkit.cases import ALL_CASES as CASES
+from normkit.cases import select_cases
+from normkit.ops import BLOCK_OPERATORS, OPERATORS
 from support import assert_errors_pass, same_bits
 
 FIRST_CASES = list({case.operator.name: case for case in reversed(CASES)}.values())
@@ -24,7 +25,7 @@ def small_arguments(case, dtype=torch.float32):
 
 
 def test_each_operator_has_a_case():
-    assert {case.operator for case in CASES} == set(OPERATORS)
+    assert {case.operator for case in CASES} == {*OPERATORS, *BLOCK_OPERATORS}
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
@@ -71,7 +72,27 @@ def test_meta_tensors_give_shapes(case):
     assert [(t.shape, t.dtype) for t in on_meta] == [(t.shape, t.dtype) for t in case.run(args)]
 
 
-@pytest.mark.parametrize("case", CASES, ids=by_name)
+@pytest.mark.parametrize("case", [case for case in CASES if case.step], ids=by_name)
+def test_each_step_trains_as_pytorch_does(case):
+    args = small_arguments(case, torch.bfloat16)
+    outputs = case.step.fused(*args)
+    grads = [torch.randn_like(t) for t in (outputs if isinstance(outputs, tuple) else [outputs])]
+    assert_errors_pass(case.step_errors(case.step, args, grads))
+    torch.testing.assert_close(case.step.eager(*args), outputs, rtol=0.05, atol=0.1)
+
+
+def test_arguments_keep_their_strides_on_another_device():
+    (case,) = select_cases(["norm_rope/qkv"])
+    here, there = (
+        tensors_of(case.arguments((2, 5, 3, 8), torch.float16, device)) for device in ("cpu", "meta")
+    )
+    assert not here[0].is_contiguous()
+    assert [(t.stride(), t.storage_offset()) for t in there] == [
+        (t.stride(), t.storage_offset()) for t in here
+    ]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.operator in OPERATORS], ids=by_name)
 @pytest.mark.parametrize(("soc", "cores"), [("Ascend910B1", 48), ("Ascend910B3", 40)])
 def test_each_core_count(case, soc, cores):
     for shape in case.verify_shapes:

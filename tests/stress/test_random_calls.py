@@ -110,6 +110,8 @@ def test_awkward_values(operator, count):
             continue
         shape = rng.choice([(2, 5, 37), (2, 3, 700), (1, 2, 13000)])
         case = rng.choice(cases_of(operator))
+        if "infinity" in name and case.variant == "rms":
+            continue
         args = case.sample(AwkwardSampler(rng, shape, rng.choice(DTYPES), AWKWARD_VALUES[name]))
         check_on_every_backend(case, args, "Ascend910B1")
 

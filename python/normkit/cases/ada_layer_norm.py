@@ -24,7 +24,7 @@ OTHER_SHAPES: dict[str, Shape] = {"text": (1, 77, 3072), "narrow": (64, 1024, 64
 
 def eager(
     x: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     shift: Tensor | None = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -35,6 +35,7 @@ def eager(
     """out, mean and rstd as a model computes them without normkit."""
     mean = None
     if norm == "layer":
+        weight, bias = (None if t is None else t.to(x.dtype) for t in (weight, bias))
         out, mean, rstd = torch.native_layer_norm(x, x.shape[-1:], weight, bias, epsilon)
     else:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -42,10 +43,18 @@ def eager(
         out = (wide * rstd).to(x.dtype)
         out = out if weight is None else out * weight
         out = out if bias is None else out + bias
-    if scale.dim() < x.dim():
+    if scale is not None and scale.dim() < x.dim():
         scale, shift = scale.unsqueeze(-2), None if shift is None else shift.unsqueeze(-2)
-    out = out * (scale_offset + scale)
+    out = out if scale is None else out * (scale_offset + scale if scale_offset else scale)
     return out if shift is None else out + shift, mean, rstd
+
+
+def statistics(x: Tensor, norm: str, axes: int = 1) -> tuple[Tensor, Tensor | None]:
+    """rstd and mean of the last axes, as a forward would have saved them."""
+    x, row = x.double().contiguous(), list(range(-axes, 0))
+    mean = x.mean(row, keepdim=True) if norm == "layer" else None
+    spread = (x if mean is None else x - mean).square().mean(row, keepdim=True)
+    return torch.rsqrt(spread + EPSILON).float(), None if mean is None else mean.float()
 
 
 @dataclass(frozen=True)
@@ -74,12 +83,8 @@ class Site:
 
     def backward_args(self, sampler: Sampler) -> Args:
         x, scale, _, weight, bias, *_ = self.forward_args(sampler)
-        variance, mean = torch.var_mean(x.double(), -1, correction=0, keepdim=True)
-        centred = self.norm == "layer"
-        spread = variance if centred else x.double().square().mean(-1, keepdim=True)
-        rstd = torch.rsqrt(spread + EPSILON).float()
         dy, mask = sampler.normal(dtype=self.out_dtype), [True, True, self.shift, True, True]
-        return dy, x, rstd, mean.float() if centred else None, scale, weight, bias, 1.0, mask
+        return dy, x, *statistics(x, self.norm), scale, weight, bias, 1.0, mask
 
 
 def _forward_peer(*args: Any) -> PeerRun:

@@ -1,7 +1,9 @@
 """What `normkit verify`, `bench` and `profile` need to know to run an operator."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from normkit.accuracy import Error, measure_error
 from normkit.ops import Operator
 from normkit.ops.operator import Outputs
+from normkit.ops.row_norm import MAX_ROW_RANK
 
 Args = tuple[Any, ...]
 Shape = tuple[int, ...]
@@ -32,16 +35,39 @@ class Sampler:
         values = torch.empty(self.shape if shape is None else shape)
         return values.normal_(mean, std, generator=self._generator).to(dtype or self.dtype)
 
+    def activation(self, shape: Shape, layout: str, dtype: torch.dtype | None = None) -> Tensor:
+        """An x for the operators that read views in place. Axes beyond their limit are joined to the first.
+
+        It is "dense"; "transposed", from ``[B, S, N, D]`` to ``[B, N, S, D]``; cut from a fused "qkv"
+        projection; or a "token-slice" that leaves out the text tokens.
+        """
+        extra = max(len(shape) - MAX_ROW_RANK, 0)
+        x = self.normal((math.prod(shape[: extra + 1]), *shape[extra + 1 :]), dtype, mean=0.3, std=2.0)
+        if layout == "transposed" and x.dim() > 2:
+            return x.transpose(-2, -3)
+        if layout == "dense" or x.dim() < 2:
+            return x
+        axis = -2 if layout == "token-slice" or x.dim() > 3 else -1
+        size, sizes = x.shape[axis], list(x.shape)
+        sizes[axis] = size + 77 if layout == "token-slice" else 3 * size
+        # What lies in the gaps would spoil any result that read it.
+        return x.new_full(sizes, math.nan).narrow(axis, min(size, sizes[axis] - size), size).copy_(x)
+
 
 @dataclass(frozen=True)
 class Step:
     """A forward operator as a model trains through it. Both functions take the operator's arguments."""
 
-    fused: Callable[..., Tensor]
-    eager: Callable[..., Tensor]
+    fused: Callable[..., Any]
+    eager: Callable[..., Any]
+    """Gives what ``fused`` gives: a tensor, or a tuple of them."""
     shapes: tuple[Shape, ...]
     compile_peer: bool = True
     """Whether to time ``torch.compile(eager)`` too."""
+    constants: tuple[str, ...] = ()
+    """The tensor arguments that are not trained."""
+    npu_peer: Callable[..., Any] | None = None
+    """The same from torch_npu's own fused operators, for NPU tensors."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +86,9 @@ class Case:
     bench_dtypes: tuple[str, ...] = tuple(DTYPES)
     step: Step | None = None
     """What `normkit bench` times on a real device in place of the bare operator."""
+    stored: int | None = None
+    """The output from whose rounded values the others are computed. As oracles, ``peer`` and the step's
+    ``eager`` get those values as ``stored``, since float64 could round a tie the other way."""
 
     @property
     def name(self) -> str:
@@ -67,16 +96,65 @@ class Case:
 
     def arguments(self, shape: Shape, dtype: torch.dtype, device: str = "cpu", seed: int = 0) -> Args:
         args = self.sample(Sampler(shape, dtype, seed))
-        return tuple(arg.to(device) if isinstance(arg, Tensor) else arg for arg in args)
+        return tuple(view_on(arg, device) if isinstance(arg, Tensor) else arg for arg in args)
 
     def run(self, args: Args) -> Outputs:
-        outputs = self.operator.overload(*args)
-        return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+        return self.operator(*args)
 
     def errors(self, args: Args, outputs: Sequence[Tensor]) -> dict[str, Error]:
         """Each output's error against float64, by name."""
-        names = [result.name or "out" for result in self.operator.overload._schema.returns]
-        return judge(names, outputs, lambda dtype: self.peer(*on_cpu_as(args, dtype))())
+        peer = self._as_oracle(self.peer, outputs)
+        return judge(self.operator.results, outputs, lambda dtype: peer(*on_cpu_as(args, dtype))())
+
+    def trained(self, args: Args) -> Args:
+        """The arguments, with a leaf for each tensor that the step trains."""
+        constants = self.step.constants if self.step else ()
+        named = zip(self.operator.types, args, strict=True)
+        return tuple(
+            as_leaf(a) if isinstance(a, Tensor) and name not in constants else a for name, a in named
+        )
+
+    def step_errors(self, step: Step, args: Args, grads: Sequence[Tensor]) -> dict[str, Error]:
+        """The errors of the step's outputs and gradients against float64. Each output has a grad."""
+        args = self.trained(args)
+        results = forward_backward(step.fused, args, grads)
+        eager = self._as_oracle(step.eager, results)
+        names = ["out", "total"][: len(grads)]
+        names += [
+            f"{name}.grad" for name, arg in zip(self.operator.types, args, strict=True) if _is_leaf(arg)
+        ]
+        return judge(
+            names,
+            results,
+            lambda dtype: forward_backward(
+                eager, self.trained(on_cpu_as(args, dtype)), on_cpu_as(grads, dtype)
+            ),
+        )
+
+    def _as_oracle(self, function: Callable[..., Any], outputs: Sequence[Tensor]) -> Callable[..., Any]:
+        return function if self.stored is None else partial(function, stored=outputs[self.stored].cpu())
+
+
+def view_on(tensor: Tensor, device: str) -> Tensor:
+    """The same view of a copy of the storage. ``tensor.to(device)`` would make it dense."""
+    memory = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+    return (
+        tensor
+        if device == "cpu"
+        else memory.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    )
+
+
+def _is_leaf(arg: object) -> bool:
+    return isinstance(arg, Tensor) and arg.requires_grad
+
+
+def forward_backward(function: Callable[..., Any], args: Args, grads: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, then the gradient of each argument that needs one."""
+    result = function(*args)
+    outputs = (result,) if isinstance(result, Tensor) else result
+    found = torch.autograd.grad(outputs, list(filter(_is_leaf, args)), grads)
+    return [*(output.detach() for output in outputs), *found]
 
 
 def on_cpu_as(args: Sequence[Any], dtype: torch.dtype) -> Args:

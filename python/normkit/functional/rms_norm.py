@@ -25,7 +25,7 @@ def rms_norm(
     try:
         dtype = arguments.autocast_dtype("rms_norm", x)
         rows, row_weight = arguments.as_rows(arguments.cast("x", x, dtype), normalized_shape, weight)
-        others = row_weight, None, _default_eps(dtype) if eps is None else eps, "rms"
+        others = row_weight, None, default_epsilon(dtype) if eps is None else eps, "rms"
         out = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, _KEEPS_ORDER)[0]
     except Exception:
         arguments.explain(rms_norm, locals())
@@ -38,5 +38,6 @@ def rms_norm(
     return out
 
 
-def _default_eps(dtype: torch.dtype) -> float:
+def default_epsilon(dtype: torch.dtype) -> float:
+    """What ``eps=None`` means for an x of this dtype."""
     return torch.finfo(dtype if _EPS_OF_INPUT_DTYPE or dtype == torch.float64 else torch.float32).eps

@@ -128,7 +128,9 @@ class RowNormGrad(NamedTuple):
             checks.check_shape("grad_total", self.grad_total, x.shape, "x")
             checks.check_dtype("grad_total", self.grad_total, x.dtype)
             checks.check_statistics((*x.shape[:-1], 1), self.rstd, self.mean)
-        if self.y_dtype is not None:
+        if self.gate is None or self.y_dtype is None:
+            checks.check_absent("without both gate and y_dtype", y=self.y)
+        else:
             checks.check_dtype("y", self.y, self.y_dtype)
         if not all(0 <= axis < grad.dim() - 1 for axis in self.shift_shared_axes):
             raise ValueError(
@@ -186,12 +188,13 @@ def _save(ctx: Any, call: RowNorm, outputs: Outputs) -> None:
     ctx.epsilon, ctx.scale_offset = call.epsilon, call.scale_offset
     ctx.y_dtype = None if y is None else y.dtype
     ctx.shift_dtype, ctx.shift_axes = (None, []) if shift is None else (shift.dtype, shared_axes(shift, x))
+    # The native path saves the same in the same order, since a recomputation may take the other path.
     ctx.save_for_backward(
-        y if ctx.needs_input_grad[2] else None,
-        call.gate,
         (x if y is None else total) if normalises else None,
         rstd if normalises else None,
         mean if call.norm == "layer" else None,
+        y if ctx.needs_input_grad[2] else None,
+        call.gate,
         call.scale,
         call.weight,
         call.bias,
@@ -199,7 +202,7 @@ def _save(ctx: Any, call: RowNorm, outputs: Outputs) -> None:
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, grad_total: Tensor, *_: None) -> Results:
-    y, gate, x, rstd, mean, scale, weight, bias = ctx.saved_tensors
+    x, rstd, mean, y, gate, scale, weight, bias = ctx.saved_tensors
     want_x, want_y, want_gate, want_scale, want_shift, want_weight, want_bias = ctx.needs_input_grad[:7]
     # As torch.add does, this hands one tensor to several inputs, and asks the kernel for no mere copy.
     y_as_x = want_y and gate is None and ctx.y_dtype == (grad_total if grad_out is None else x).dtype
