@@ -3,12 +3,12 @@ project(normkit_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(normkit_cpu SHARED api.cpp forward.cpp backward.cpp)
+add_library(normkit_cpu SHARED api.cpp column_sum.cpp context.cpp operand.cpp operators.cpp row_grid.cpp)
 target_link_libraries(normkit_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 function(normkit_cpu_settings target)
   target_compile_features(${target} PRIVATE cxx_std_17)
-  target_compile_options(${target} PRIVATE -fno-math-errno -ffp-contract=fast -Wall -Wextra)
+  target_compile_options(${target} PRIVATE -O2 -fno-math-errno -ffp-contract=fast -Wall -Wextra)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
                                              VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
@@ -19,12 +19,11 @@ function(normkit_cpu_instruction_set name)
   add_library(${target} OBJECT simd/kernels.cpp)
   normkit_cpu_settings(${target})
   target_compile_definitions(${target} PRIVATE NK_KERNEL_TABLE=k${name}Kernels)
-  target_compile_options(${target} PRIVATE -O2 ${ARGN})
+  target_compile_options(${target} PRIVATE ${ARGN})
   target_sources(normkit_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
 normkit_cpu_settings(normkit_cpu)
-target_compile_options(normkit_cpu PRIVATE -O3)  # Vectorises the plain loops over columns.
 normkit_cpu_instruction_set(Baseline -DNK_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   normkit_cpu_instruction_set(Avx2 -mavx2 -mfma -mf16c)

@@ -1,11 +1,11 @@
 // The C entry points, and the choice of an instruction set.
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <new>
+#include <atomic>
+#include <cstring>
+#include <exception>
+#include <utility>
 #include <vector>
 
-#include "row_norm.h"
+#include "operators.h"
 
 namespace normkit {
 namespace {
@@ -39,16 +39,31 @@ const std::vector<InstructionSet>& InstructionSets() {
     return kSets;
 }
 
-template <class Operands>
-int Launch(void (*run)(const KernelTable&, const NkRowProblem&, const Operands&), const NkRowProblem& problem,
-           const Operands& operands) {
+std::atomic<int> chosenSet{0};
+
+template <Operator kOperator>
+int Launch(const NkCpuTensor* tensors, const double* attributes, int64_t threads) {
     try {
-        run(*InstructionSets()[problem.instructionSet].kernels, problem, operands);
-    } catch (const std::bad_alloc&) {
+        Context context(*InstructionSets()[chosenSet].kernels, threads);
+        kOperator(context, tensors, attributes);
+    } catch (const std::exception&) {
         return 1;
     }
     return 0;
 }
+
+constexpr std::pair<const char*, NkCpuKernel> kOperators[] = {
+    {"NkRowNorm", Launch<RowNorm>},
+    {"NkRowNormGrad", Launch<RowNormGrad>},
+    {"NkNormRope", Launch<NormRope>},
+    {"NkNormRopeGrad", Launch<NormRopeGrad>},
+    {"NkAdaLayerNorm", Launch<AdaLayerNorm>},
+    {"NkAdaLayerNormGrad", Launch<AdaLayerNormGrad>},
+    {"NkLayerNorm", Launch<LayerNorm>},
+    {"NkLayerNormV3", Launch<LayerNormV3>},
+    {"NkLayerNormGrad", Launch<LayerNormGrad>},
+    {"NkLayerNormGradV3", Launch<LayerNormGradV3>},
+};
 
 }  // namespace
 }  // namespace normkit
@@ -58,31 +73,15 @@ const char* NkCpuInstructionSet(int index) {
     return static_cast<size_t>(index) < sets.size() ? sets[index].name : nullptr;
 }
 
-int NkCpuRowNorm(const NkRowProblem* problem, const NkOperand* x, const NkOperand* scale,
-                 const NkOperand* shift, const NkOperand* weight, const NkOperand* bias, const NkOperand* out,
-                 const NkOperand* mean, const NkOperand* rstd, const NkOperand* variance) {
-    return normkit::Launch(normkit::RunForward, *problem,
-                           {x, scale, shift, weight, bias, out, mean, rstd, variance});
+void NkCpuUseInstructionSet(int index) {
+    normkit::chosenSet = index;
 }
 
-int NkCpuRowNormGrad(const NkRowProblem* problem, const NkOperand* dy, const NkOperand* x,
-                     const NkOperand* rstd, const NkOperand* mean, const NkOperand* scale,
-                     const NkOperand* weight, const NkOperand* bias, const NkOperand* gradX,
-                     const NkOperand* gradScale, const NkOperand* gradShift, const NkOperand* gradWeight,
-                     const NkOperand* gradBias) {
-    if (gradX == nullptr && gradScale == nullptr && gradShift == nullptr && gradWeight == nullptr &&
-        gradBias == nullptr) {
-        return 0;
+NkCpuKernel NkCpuFindKernel(const char* opType) {
+    for (const auto& [name, kernel] : normkit::kOperators) {
+        if (std::strcmp(name, opType) == 0) {
+            return kernel;
+        }
     }
-    return normkit::Launch(
-        normkit::RunBackward, *problem,
-        {dy, x, rstd, mean, scale, weight, bias, gradX, gradScale, gradShift, gradWeight, gradBias});
-}
-
-void NkCpuAdviseHugePages(void* data, int64_t bytes) {
-    const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
-    const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % page);
-    if (bytes > skipped) {
-        madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
-    }
+    return nullptr;
 }

@@ -1,7 +1,7 @@
-// A sum of any number of float32 rows that stays accurate.
+// Sums over rows, column by column: within a part, and then across the parts in a fixed order.
 #pragma once
 
-#include "row_buffers.h"
+#include "part.h"
 
 namespace normkit {
 
@@ -9,55 +9,57 @@ namespace normkit {
 // of a short sum, and short sums never pay for the doubles.
 class ColumnSum {
 public:
-    static constexpr int64_t kCapacity = 128;
+    // With no rows to add, it has no memory and gives null.
+    ColumnSum(Part& part, int64_t mostRows);
 
-    explicit ColumnSum(int64_t width) : width_(PaddedWidth(width)), recent_(width), earlier_(width) {}
-
-    void Clear() {
-        std::fill_n(recent_.Data(), width_, 0.0F);
-        recentRows_ = 0;
-        spilled_ = false;
-    }
-
-    // Where to add `rows` more rows, kCapacity at most.
+    // Where to add `rows` more rows, a tile's at most.
     float* Recent(int64_t rows) {
-        if (recentRows_ + rows > kCapacity) {
-            Spill();
+        if (recent_ != nullptr && (recentRows_ == 0 || recentRows_ + rows > kCapacity)) {
+            Restart();
         }
         recentRows_ += rows;
-        return recent_.Data();
+        return recent_;
     }
 
-    // The total, which the caller may change. Clear() must come before the next sum.
-    float* Finish() {
-        float* recent = recent_.Data();
-        const double* earlier = earlier_.Data();
-        for (int64_t column = 0; spilled_ && column < width_; ++column) {
-            recent[column] = static_cast<float>(earlier[column] + recent[column]);
-        }
-        return recent;
-    }
+    // The total, which the caller may change. The next Recent() starts a new sum.
+    float* Finish();
 
 private:
-    void Spill() {
-        float* recent = recent_.Data();
-        double* earlier = earlier_.Data();
-        if (!spilled_) {
-            std::fill_n(earlier, width_, 0.0);
-        }
-        for (int64_t column = 0; column < width_; ++column) {
-            earlier[column] += recent[column];
-            recent[column] = 0;
-        }
-        recentRows_ = 0;
-        spilled_ = true;
-    }
+    static constexpr int64_t kCapacity = 128;
+    static_assert(kMostTileRows <= kCapacity);
+
+    void Restart();
 
     int64_t width_;
-    RowBuffer<float> recent_;
-    RowBuffer<double> earlier_;
+    float* recent_;
+    double* earlier_;
     int64_t recentRows_ = 0;
     bool spilled_ = false;
 };
+
+// The gradient of a shared operand. The rows that share one of its rows come one after another in the walk.
+// A row whose terms all lie in this part is written at once; only the first and the last can become Shares.
+class SummedGradient {
+public:
+    SummedGradient(Part& part, const Operand& gradient);
+
+    // A pass adds the tile's terms here, unless this is null. EndTile() must follow.
+    float* Recent(int64_t rows) { return sum_.Recent(rows); }
+    void EndTile(const Tile& tile);
+
+    // Adds factor * terms, which are already summed over the `sharedAxes` innermost axes. The factor may be
+    // null.
+    void Add(const Tile& tile, int sharedAxes, const float* factor, const float* terms);
+
+private:
+    Part& part_;
+    const Operand& gradient_;
+    ColumnSum sum_;
+    bool begunByOthers_;
+    float* firstShare_;
+};
+
+// Adds up the shares of each gradient row in the order of the parts, and writes it.
+void WriteShares(Context& context, std::pmr::vector<Part>& parts);
 
 }  // namespace normkit

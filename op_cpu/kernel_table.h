@@ -1,50 +1,102 @@
-// What each instruction set provides. Everything that is not in this table is compiled once.
+// What each instruction set provides: passes over a tile of rows. Everything else is compiled once.
 #pragma once
 
-#include <cstdint>
-
+#include "lookahead.h"
 #include "normkit_cpu.h"
 
 namespace normkit {
 
-// The kernels read and write float buffers in whole steps, so buffers are padded to a multiple of this.
-// A run may reorder its buffers while it lasts, so no two threads may share one.
+constexpr int kDtypeCount = 3;
+constexpr int64_t kMostTileRows = 64;
+
+// A `float*` below is a buffer. Passes read and write it in whole steps, so it is padded to a multiple of
+// this.
 constexpr int64_t kBufferStep = 32;
 
 // Evenly spaced rows of one tensor; `data` is null if the tensor is absent.
 struct Rows {
     char* data;
     int64_t pitchBytes;
+    int32_t dtype;
+    bool streamed;  // Stores bypass the cache. Each row then starts and ends at a cache line's edge.
 };
 
-// out = x_hat * multiplier + addend, for `count` rows.
-struct ForwardRun {
-    int64_t count, width;
-    double perColumn;  // 1 / width.
+struct Extent {
+    int64_t rows, width;
+    Lookahead* lookahead;
+};
+
+// x_hat = (x - pivot) * rstd + remainder. A float32 mean alone is too coarse for a row far from zero.
+struct Normaliser {
+    float pivot, rstd, remainder;
+};
+
+// total = x + gate * y. It is written to `copy` too, unless that is absent.
+struct ResidualPass {
+    Rows x, y, total, copy;
+    const float* gate;
+};
+
+// gradY = gate * grad, and sum += grad * y. Either result may be absent.
+struct ResidualGradPass {
+    Rows grad, y, gradY;
+    const float* gate;
+    float* sum;
+};
+
+// Finds each row's Normaliser, and writes those of the statistics that are present.
+struct MeasurePass {
+    Rows x, mean, rstd, variance;
     double epsilon;
-    Rows x, out, mean, rstd, variance;
-    float* multiplier;
-    float* addend;
+    Normaliser* normalisers;
 };
 
-// The gradient of a ForwardRun. Each row is also added to the two column sums, unless they are null.
-struct BackwardRun {
-    int64_t count, width;
-    double perColumn;  // 1 / width.
-    Rows dy, x, mean, rstd, gradX;
-    float* multiplier;
+// out = x_hat * multiplier + addend, where the addend may be null.
+struct NormalisePass {
+    Rows x, out;
+    const Normaliser* normalisers;
+    const float* multiplier;
+    const float* addend;
+};
+
+// The gradient of both passes above; without `mean` the norm is RMS. gradX = the norm's gradient + gradTotal.
+// It is also written, as float32, to `unrounded`. dy and dy * x_hat are added to the two sums.
+// gradTotal and each result may be absent.
+struct NormGradPass {
+    Rows dy, x, mean, rstd, gradTotal, gradX, unrounded;
+    const float* multiplier;
     float* sumDy;
     float* sumDyXHat;
 };
 
+// Each row is a head. Its first `turned` channels are rotated, and the others copied. The tables are float32.
+struct RotatePass {
+    Rows from, to, cos, sin;
+    int64_t turned;
+    bool interleaved;
+    int64_t secondHalf;  // For half-split pairs, the tables' column that serves channel turned / 2.
+};
+
+template <class Arguments>
+using Pass = void (*)(const Arguments&, const Extent&);
+
 struct KernelTable {
-    void (*forward[kNkDtypeCount][kNkDtypeCount])(const ForwardRun&);    // By the dtypes of x and out.
-    void (*backward[kNkDtypeCount][kNkDtypeCount])(const BackwardRun&);  // By the dtypes of x and dy.
-    // These two convert the first of the rows, and prefetch the second.
-    void (*widen[kNkDtypeCount])(Rows from, float offset, float* to, int64_t width);
-    void (*narrow[kNkDtypeCount])(const float* from, Rows to, int64_t width);
-    // to = a * b + c, where c may be null and `to` may be any of the three.
-    void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, int64_t width);
+    Pass<ResidualPass> residual[kDtypeCount][kDtypeCount];          // By the dtypes of x and y.
+    Pass<ResidualGradPass> residualGrad[kDtypeCount][kDtypeCount];  // Of grad and y.
+    Pass<MeasurePass> measureLayer[kDtypeCount];
+    Pass<MeasurePass> measureRms[kDtypeCount];
+    Pass<NormalisePass> normalise[kDtypeCount][kDtypeCount];  // Of x and out.
+    Pass<NormGradPass> normGrad[kDtypeCount][kDtypeCount];    // Of x and dy.
+    Pass<RotatePass> rotate[kDtypeCount][kDtypeCount];        // Of from and to.
+    Pass<RotatePass> rotateGrad[kDtypeCount][kDtypeCount];
+
+    // These three work on one row. to = offset + from, and the buffer's padding becomes zero.
+    void (*widen[kDtypeCount])(const char* from, float offset, float* to, const Extent&);
+    void (*narrow[kDtypeCount])(const float* from, const Rows& to, const Extent&);
+    // to = a * b + c, where a or c may be null and `to` may be any of the three.
+    void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, const Extent&);
+
+    bool canStream;
 };
 
 extern const KernelTable kBaselineKernels;

@@ -1,127 +1,105 @@
-// Where the rows of a problem lie in memory, and how they are shared among threads.
+// The order in which a call's rows are walked, and where each operand's rows lie.
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <initializer_list>
 
-#include "kernel_table.h"
+#include "operand.h"
 
 namespace normkit {
 
-// The fewest elements that are worth a thread; PyTorch's own figure.
-constexpr int64_t kGrain = 32768;
-
-inline int64_t ElementBytes(int64_t dtype) {
-    return dtype == kNkFloat32 ? 4 : 2;
-}
-
-struct RowRange {
-    int64_t begin, end;
+// The axes that pick a row of x, and the columns of one.
+struct RowShape {
+    int axes;
+    const int64_t* sizes;
+    int64_t width;
 };
 
-// Rows are numbered in x's order. A run is a range of them that is evenly spaced in every operand.
+// What a step does with an operand. The first three draw the axes that share their rows to the inside of the
+// walk, in this order of precedence. The first two also limit a tile to rows that share one row of theirs.
+enum class Use : uint8_t {
+    kSum,     // A gradient that adds up the rows that share it.
+    kFactor,  // An input that is converted once for all the rows that share it.
+    kTable,
+    kInput,
+    kOutput,
+    kCachedOutput,  // An output that cannot be streamed, since it is not written in whole cache lines.
+    kStatistic,
+};
+
+// A position in the walk, and the rows from there that go through the steps together. Axis 0 is the
+// innermost.
+struct Tile {
+    int64_t index[kMostRowAxes];
+    int axes;
+    int64_t rows;
+    int64_t rowsLeft;  // Of the thread's part, after these.
+    int endedAxes;     // How many of the innermost axes end with these rows.
+
+    [[nodiscard]] Rows Of(const Operand& operand) const {
+        char* data = operand.data;
+        for (int axis = 0; axis < axes; ++axis) {
+            data += index[axis] * operand.strideBytes[axis];
+        }
+        return {data, operand.strideBytes[0], operand.dtype, operand.streamed};
+    }
+};
+
 class RowGrid {
 public:
-    using Index = std::array<int64_t, kNkMaxAxes>;
+    // The steps name their operands. Absent ones are ignored.
+    void Add(Use use, std::initializer_list<Operand*> operands);
 
-    RowGrid(const NkRowProblem& problem, std::initializer_list<const NkOperand*> rowOperands)
-        : problem_(problem), rowAxes_(problem.rank - 1), runAxis_(std::max<int64_t>(rowAxes_ - 1, 0)) {
-        while (runAxis_ > 0 && problem.shape[runAxis_] == 1) {
-            --runAxis_;
-        }
-        bool even = true;
-        for (int64_t axis = rowAxes_ - 1; axis >= 0; --axis) {
-            const int64_t size = problem.shape[axis];
-            for (const NkOperand* operand : rowOperands) {
-                even = even && (operand == nullptr || size == 1 ||
-                                operand->strides[axis] == rows_ * operand->strides[runAxis_]);
-            }
-            rows_ *= size;
-            runRows_ *= even ? size : 1;
-            groupRows_ *= axis >= problem.groupAxes ? size : 1;
-        }
-        parts_ = std::clamp<int64_t>(rows_ * Width() / kGrain, 1, std::min(problem.threads, rows_));
-    }
+    // Orders and merges the axes, in the operands too, and settles the rest of the plan.
+    void Plan(const Context& context, const RowShape& shape);
 
-    [[nodiscard]] int64_t Width() const { return problem_.shape[rowAxes_]; }
-    [[nodiscard]] double PerColumn() const { return 1.0 / static_cast<double>(Width()); }
-    [[nodiscard]] int64_t GroupRows() const { return groupRows_; }
+    [[nodiscard]] int64_t Width() const { return width_; }
     [[nodiscard]] int64_t Parts() const { return parts_; }
+    [[nodiscard]] int64_t TileRows() const { return tileRows_; }
+    [[nodiscard]] int64_t FirstRow(int64_t part) const { return rows_ * part / parts_; }
 
-    [[nodiscard]] Index IndexOf(int64_t row) const {
-        Index index{};
-        for (int64_t axis = rowAxes_ - 1; axis >= 0; --axis) {
-            index[axis] = row % problem_.shape[axis];
-            row /= problem_.shape[axis];
+    // How many rows in a row share one row of the operand.
+    [[nodiscard]] int64_t Period(const Operand& operand) const;
+
+    // Calls body(tile) for each tile of a part, while `lookahead` fetches a later one.
+    template <class Body>
+    void Walk(int64_t part, Lookahead& lookahead, Body body) const {
+        Tile tile = FirstTile(part);
+        Tile ahead = tile;
+        for (int64_t lead = 0; lead < leadTiles_; ++lead) {
+            Next(ahead);
         }
-        return index;
-    }
-
-    // The operand's rows from `index` to the end of its run.
-    [[nodiscard]] Rows RowsFrom(const NkOperand* operand, const Index& index) const {
-        if (operand == nullptr) {
-            return {};
-        }
-        return {Address(*operand, index, rowAxes_),
-                operand->strides[runAxis_] * ElementBytes(operand->dtype)};
-    }
-
-    // The rows of a per-group operand, such as scale, from the one that serves the row at `index`.
-    [[nodiscard]] Rows GroupRowsFrom(const NkOperand& operand, const Index& index) const {
-        const int64_t pitch = problem_.groupAxes == 0 ? 0 : operand.strides[problem_.groupAxes - 1];
-        return {Address(operand, index, problem_.groupAxes), pitch * ElementBytes(operand.dtype)};
-    }
-
-    [[nodiscard]] RowRange RowsOf(int64_t part) const {
-        return {rows_ * part / parts_, rows_ * (part + 1) / parts_};
-    }
-
-    // Calls body(range) for each piece of `rows` that lies within one group.
-    template <class Body>
-    void ForEachGroup(RowRange rows, Body body) const {
-        Split(rows, groupRows_, body);
-    }
-
-    template <class Body>
-    void ForEachRun(RowRange rows, Body body) const {
-        Split(rows, runRows_, body);
-    }
-
-    // Calls body(part) for each part, in parallel. The results depend on the parts alone, not on how many
-    // threads OpenMP grants. The team has PyTorch's size, since libgomp ends the threads that one leaves out.
-    template <class Body>
-    void ForEachPart(Body body) const {
-#pragma omp parallel for schedule(static, 1) num_threads(problem_.threads) if (parts_ > 1)
-        for (int64_t part = 0; part < parts_; ++part) {
-            body(part);
+        for (; tile.rows > 0; Next(tile)) {
+            if (leadTiles_ > 0) {
+                Fetch(ahead, tile, lookahead);
+                Next(ahead);
+            }
+            body(tile);
         }
     }
 
 private:
-    template <class Body>
-    static void Split(RowRange rows, int64_t period, Body body) {
-        int64_t boundary = ((rows.begin / period) + 1) * period;
-        for (int64_t begin = rows.begin; begin < rows.end; begin = boundary, boundary += period) {
-            body(RowRange{begin, std::min(boundary, rows.end)});
-        }
-    }
+    struct Entry {
+        Use use;
+        Operand* operand;
+    };
 
-    static char* Address(const NkOperand& operand, const Index& index, int64_t axes) {
-        int64_t offset = 0;
-        for (int64_t axis = 0; axis < axes; ++axis) {
-            offset += index[axis] * operand.strides[axis];
-        }
-        return static_cast<char*>(operand.data) + (offset * ElementBytes(operand.dtype));
-    }
+    void OrderAxes(const RowShape& shape);
+    void PlanTraffic(const Context& context);
+    [[nodiscard]] Tile FirstTile(int64_t part) const;
+    void Next(Tile& tile) const;
+    void Fetch(const Tile& ahead, const Tile& tile, Lookahead& lookahead) const;
 
-    const NkRowProblem& problem_;
-    int64_t rowAxes_;
-    int64_t runAxis_;
+    Entry entries_[kMostOperands];
+    int entryCount_ = 0;
+    const Operand* fetched_[kMostOperands];
+    int fetchedCount_ = 0;
+    int64_t sizes_[kMostRowAxes] = {1};
+    int axes_ = 0;
     int64_t rows_ = 1;
-    int64_t runRows_ = 1;
-    int64_t groupRows_ = 1;
+    int64_t width_ = 0;
     int64_t parts_ = 1;
+    int64_t tileRows_ = 1;
+    int64_t leadTiles_ = 0;
 };
 
 }  // namespace normkit

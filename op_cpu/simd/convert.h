@@ -16,20 +16,41 @@ enum class Float16 : uint16_t {};
 enum class Bfloat16 : uint16_t {};
 using Bits = Vector<uint32_t>;
 
-NK_INLINE Floats Widen(const float* from) {
-    return ReadAs<Floats>(from);
+// Writes a whole vector. Streaming it past the cache saves reading the line that it overwrites.
+#if defined(__AVX2__)
+constexpr bool kCanStream = true;
+#else
+constexpr bool kCanStream = false;
+#endif
+
+template <class Value>
+NK_INLINE void Put(void* to, Value value, [[maybe_unused]] bool streamed) {
+#if defined(__AVX512F__)
+    if (streamed) {
+        return _mm512_stream_si512(static_cast<__m512i*>(to), BitCast<__m512i>(value));
+    }
+#elif defined(__AVX2__)
+    if (streamed) {
+        return _mm256_stream_si256(static_cast<__m256i*>(to), BitCast<__m256i>(value));
+    }
+#endif
+    Write(to, value);
 }
 
-NK_INLINE void Narrow(float* to, Step values) {
-    Write(to, values.low);
-    Write(to + kLanes, values.high);
+NK_INLINE Floats Widen(const float* from) {
+    return ReadAs<Floats>(from);
 }
 
 // Rounds float32 values, split into their upper and lower 16 bits, to bfloat16. Arithmetic yields only
 // quiet NaNs, which stay NaNs unless their upper half is all ones and takes a carry.
 using Halves = Vector<uint16_t, kStep>;
 NK_INLINE Halves RoundUpperHalves(Halves upper, Halves lower) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    const __m512i safe = _mm512_min_epu16(BitCast<__m512i>(upper), _mm512_set1_epi16(-2));
+    const __mmask32 carries =
+        _mm512_cmpgt_epu16_mask(BitCast<__m512i>(lower | (upper & 1)), _mm512_set1_epi16(INT16_MIN));
+    return BitCast<Halves>(_mm512_mask_adds_epi16(safe, carries, safe, _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
     // As below, with saturation doing the work of two comparisons.
     const __m256i safe = _mm256_min_epu16(BitCast<__m256i>(upper), _mm256_set1_epi16(-2));
     const __m256i even = _mm256_andnot_si256(safe, _mm256_set1_epi16(1));
@@ -43,15 +64,6 @@ NK_INLINE Halves RoundUpperHalves(Halves upper, Halves lower) {
 #endif
 }
 
-// The lower 16 bits of each lane from one vector, and the upper 16 from the other.
-NK_INLINE Halves JoinHalves(Bits lower, Bits upper) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    return BitCast<Halves>(_mm256_blend_epi16(BitCast<__m256i>(lower), BitCast<__m256i>(upper), 0xaa));
-#else
-    return BitCast<Halves>((lower & 0xffff) | (upper & 0xffff0000));
-#endif
-}
-
 #if defined(__AVX512F__)
 
 // The masked forms, with every lane on, avoid GCC 12's false warnings about its own headers.
@@ -62,23 +74,25 @@ NK_INLINE Floats Widen(const Float16* from) {
 }
 
 NK_INLINE Floats Widen(const Bfloat16* from) {
-    return BitCast<Floats>(BitCast<Bits>(_mm512_maskz_cvtepu16_epi32(kAllLanes, ReadAs<__m256i>(from)))
-                           << 16);
+    const Bits spread = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return BitCast<Floats>(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, BitCast<__m512i>(spread),
+                                                          _mm512_castsi256_si512(ReadAs<__m256i>(from))));
 }
 
-NK_INLINE void Narrow(Float16* to, Step values) {
-    Write(to, _mm512_maskz_cvtps_ph(kAllLanes, values.low, _MM_FROUND_TO_NEAREST_INT));
-    Write(to + kLanes, _mm512_maskz_cvtps_ph(kAllLanes, values.high, _MM_FROUND_TO_NEAREST_INT));
+NK_INLINE Halves ToFloat16(Step values) {
+    const __m256i low = _mm512_maskz_cvtps_ph(kAllLanes, values.low, _MM_FROUND_TO_NEAREST_INT);
+    const __m256i high = _mm512_maskz_cvtps_ph(kAllLanes, values.high, _MM_FROUND_TO_NEAREST_INT);
+    return BitCast<Halves>(_mm512_maskz_inserti32x8(kAllLanes, _mm512_castsi256_si512(low), high, 1));
 }
 
-NK_INLINE void Narrow(Bfloat16* to, Step values) {
+NK_INLINE Halves ToBfloat16(Step values) {
     const Halves even = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                          32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
     const auto pick = [&](Halves index) NK_INLINE_LAMBDA {
         return BitCast<Halves>(_mm512_permutex2var_epi16(
             BitCast<__m512i>(values.low), BitCast<__m512i>(index), BitCast<__m512i>(values.high)));
     };
-    Write(to, RoundUpperHalves(pick(even + 1), pick(even)));
+    return RoundUpperHalves(pick(even + 1), pick(even));
 }
 
 #elif defined(__AVX2__)
@@ -94,19 +108,19 @@ NK_INLINE Floats Widen(const Bfloat16* from) {
     return BitCast<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(ReadAs<__m128i>(from)), spread));
 }
 
-NK_INLINE void Narrow(Float16* to, Step values) {
-    Write(to, _mm256_cvtps_ph(values.low, _MM_FROUND_TO_NEAREST_INT));
-    Write(to + kLanes, _mm256_cvtps_ph(values.high, _MM_FROUND_TO_NEAREST_INT));
+NK_INLINE Halves ToFloat16(Step values) {
+    return BitCast<Halves>(_mm256_set_m128i(_mm256_cvtps_ph(values.high, _MM_FROUND_TO_NEAREST_INT),
+                                            _mm256_cvtps_ph(values.low, _MM_FROUND_TO_NEAREST_INT)));
 }
 
-NK_INLINE void Narrow(Bfloat16* to, Step values) {
+NK_INLINE Halves ToBfloat16(Step values) {
     const __m256i split = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
                                            0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     const __m256i low = _mm256_shuffle_epi8(BitCast<__m256i>(values.low), split);
     const __m256i high = _mm256_shuffle_epi8(BitCast<__m256i>(values.high), split);
     const Halves rounded = RoundUpperHalves(BitCast<Halves>(_mm256_unpackhi_epi64(low, high)),
                                             BitCast<Halves>(_mm256_unpacklo_epi64(low, high)));
-    Write(to, _mm256_permute4x64_epi64(BitCast<__m256i>(rounded), _MM_SHUFFLE(3, 1, 2, 0)));
+    return BitCast<Halves>(_mm256_permute4x64_epi64(BitCast<__m256i>(rounded), _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
 #elif !defined(NK_PORTABLE) && defined(__aarch64__)
@@ -119,14 +133,14 @@ NK_INLINE Floats Widen(const Bfloat16* from) {
     return BitCast<Floats>(vshll_n_u16(ReadAs<uint16x4_t>(from), 16));
 }
 
-NK_INLINE void Narrow(Float16* to, Step values) {
-    Write(to, vcvt_high_f16_f32(vcvt_f16_f32(values.low), values.high));
+NK_INLINE Halves ToFloat16(Step values) {
+    return BitCast<Halves>(vcvt_high_f16_f32(vcvt_f16_f32(values.low), values.high));
 }
 
-NK_INLINE void Narrow(Bfloat16* to, Step values) {
+NK_INLINE Halves ToBfloat16(Step values) {
     const auto low = BitCast<uint16x8_t>(values.low);
     const auto high = BitCast<uint16x8_t>(values.high);
-    Write(to, RoundUpperHalves(vuzp2q_u16(low, high), vuzp1q_u16(low, high)));
+    return RoundUpperHalves(vuzp2q_u16(low, high), vuzp1q_u16(low, high));
 }
 
 #else
@@ -164,43 +178,82 @@ NK_INLINE Vector<uint16_t> ToFloat16(Floats values) {
     return __builtin_convertvector(half, Vector<uint16_t>);
 }
 
-NK_INLINE void Narrow(Float16* to, Step values) {
-    Write(to, ToFloat16(values.low));
-    Write(to + kLanes, ToFloat16(values.high));
+NK_INLINE Halves ToFloat16(Step values) {
+    const Vector<uint16_t> halves[] = {ToFloat16(values.low), ToFloat16(values.high)};
+    return ReadAs<Halves>(halves);
 }
 
-NK_INLINE void Narrow(Bfloat16* to, Step values) {
+NK_INLINE Halves ToBfloat16(Step values) {
     Vector<uint32_t, kStep> bits;
     __builtin_memcpy(&bits, &values, sizeof(bits));
-    Write(to, RoundUpperHalves(__builtin_convertvector(bits >> 16, Halves),
-                               __builtin_convertvector(bits, Halves)));
+    return RoundUpperHalves(__builtin_convertvector(bits >> 16, Halves),
+                            __builtin_convertvector(bits, Halves));
 }
 
 #endif
 
 template <class T>
-NK_INLINE Step Load(const T* from, Whole /*extent*/ = {}) {
+NK_INLINE Step Load(const T* from, Whole /*part*/ = {}) {
     return {Widen(from), Widen(from + kLanes)};
 }
 
-// Lanes past the end of the row are zero, and their memory is not touched.
+NK_INLINE void Store(float* to, Step values, Whole /*part*/ = {}, bool streamed = false) {
+    Put(to, values.low, streamed);
+    Put(to + kLanes, values.high, streamed);
+}
+
+NK_INLINE void Store(Float16* to, Step values, Whole /*part*/ = {}, bool streamed = false) {
+    Put(to, ToFloat16(values), streamed);
+}
+
+NK_INLINE void Store(Bfloat16* to, Step values, Whole /*part*/ = {}, bool streamed = false) {
+    Put(to, ToBfloat16(values), streamed);
+}
+
+// In a row's last step, the lanes past its end are loaded as zero, and their memory is not touched.
+#if defined(__AVX512F__)
+
 template <class T>
-NK_INLINE Step Load(const T* from, Part extent) {
+NK_INLINE Step Load(const T* from, Part part) {
+    const __mmask32 inside = (1U << part.count) - 1;
+    if constexpr (sizeof(T) == sizeof(float)) {
+        return {_mm512_maskz_loadu_ps(inside, from), _mm512_maskz_loadu_ps(inside >> kLanes, from + kLanes)};
+    } else {
+        const __m256i halves[] = {_mm256_maskz_loadu_epi16(inside, from),
+                                  _mm256_maskz_loadu_epi16(inside >> kLanes, from + kLanes)};
+        return Load(reinterpret_cast<const T*>(halves));
+    }
+}
+
+template <class T>
+NK_INLINE void Store(T* to, Step values, Part part, bool /*streamed*/ = false) {
+    const __mmask32 inside = (1U << part.count) - 1;
+    if constexpr (sizeof(T) == sizeof(float)) {
+        _mm512_mask_storeu_ps(to, inside, values.low);
+        _mm512_mask_storeu_ps(to + kLanes, inside >> kLanes, values.high);
+    } else {
+        T padded[kStep];
+        Store(padded, values);
+        _mm512_mask_storeu_epi16(to, inside, ReadAs<__m512i>(padded));
+    }
+}
+
+#else
+
+template <class T>
+__attribute__((noinline)) Step Load(const T* from, Part part) {
     T padded[kStep] = {};
-    __builtin_memcpy(padded, from, extent.count * sizeof(T));
+    __builtin_memcpy(padded, from, part.count * sizeof(T));
     return Load(padded);
 }
 
 template <class T>
-NK_INLINE void Store(T* to, Step values, Whole /*extent*/ = {}) {
-    Narrow(to, values);
+__attribute__((noinline)) void Store(T* to, Step values, Part part, bool /*streamed*/ = false) {
+    T padded[kStep];
+    Store(padded, values);
+    __builtin_memcpy(to, padded, part.count * sizeof(T));
 }
 
-template <class T>
-NK_INLINE void Store(T* to, Step values, Part extent) {
-    T padded[kStep];
-    Narrow(padded, values);
-    __builtin_memcpy(to, padded, extent.count * sizeof(T));
-}
+#endif
 
 }  // namespace normkit::NK_TARGET

@@ -1,80 +1,65 @@
 // One instruction set's kernel table. The build compiles this file once for each, naming the table.
 #include <type_traits>
 
-#include "backward_rows.h"
-#include "forward_rows.h"
+#include "norm_grad.h"
+#include "residual.h"
+#include "rotation.h"
 
 namespace normkit {
 namespace NK_TARGET {
 namespace {
 
-// Per-token modulation moves as many bytes through the two conversions as through the row kernels.
 template <class T>
-struct NextRowPrefetcher {
-    Lookahead<T> next;
-
-    NK_INLINE void operator()() {
-        next.Advance();
-        next.Advance();
-    }
-};
-
-template <class T>
-void WidenRow(Rows from, float offset, float* to, int64_t width) {
-    const auto widen = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-        Store(to + column, Inside(Load(RowAt<T>(from, 0) + column, extent) + offset, extent));
-    };
-    ForEachStep(0, width, widen, NextRowPrefetcher<T>{{from, 0, width}});
+void WidenRow(const char* from, float offset, float* to, const Extent& extent) {
+    ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        Store(to + column, Inside(Load(reinterpret_cast<const T*>(from) + column, part) + offset, part));
+    });
 }
 
 template <class T>
-void NarrowRow(const float* from, Rows to, int64_t width) {
-    const auto narrow = [&](int64_t column, auto extent) NK_INLINE_LAMBDA {
-        Store(RowAt<T>(to, 0) + column, Load(from + column), extent);
-    };
-    ForEachStep(0, width, narrow, NextRowPrefetcher<T>{{to, 0, width}});
+void NarrowRow(const float* from, const Rows& rows, const Extent& extent) {
+    T* to = RowAt<T>(rows, 0);
+    const bool streamed = rows.streamed;
+    ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        Store(to + column, Load(from + column), part, streamed);
+    });
 }
 
-void MultiplyAdd(const float* a, const float* b, const float* c, float* to, int64_t width) {
-    for (int64_t column = 0; column < width; column += kStep) {
-        Store(to + column, Load(a + column) * Load(b + column) + (c == nullptr ? Step{} : Load(c + column)));
-    }
+void MultiplyAdd(const float* a, const float* b, const float* c, float* to, const Extent& extent) {
+    ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto /*part*/) NK_INLINE_LAMBDA {
+        const Step factor = a == nullptr ? Step{} + 1 : Load(a + column);
+        Store(to + column, factor * Load(b + column) + (c == nullptr ? Step{} : Load(c + column)));
+    });
 }
 
-template <class X, class Other>
-constexpr bool kBothBfloat16 = std::is_same_v<X, Bfloat16> && std::is_same_v<Other, Bfloat16>;
-
-template <class X, class Out>
-void Forward(const ForwardRun& run) {
-    if (kBothBfloat16<X, Out> && run.count >= kFewestPairedRows) {
-        const PairedOrder multiplier(run.multiplier, run.width);
-        const PairedOrder addend(run.addend, run.width);
-        ForwardRows<PairedBfloat16, PairedBfloat16>(run);
+// The rotation changes the dtype only where it meets a norm, which works in float32.
+template <class From, class To, bool kGradient>
+constexpr Pass<RotatePass> RotateIfUsed() {
+    if constexpr (std::is_same_v<From, To> ||
+                  std::is_same_v<std::conditional_t<kGradient, To, From>, float>) {
+        return Rotate<From, To, kGradient>;
     } else {
-        ForwardRows<X, Out>(run);
+        return nullptr;
     }
 }
 
-template <class X, class Dy>
-void Backward(const BackwardRun& run) {
-    if (kBothBfloat16<X, Dy> && run.count >= kFewestPairedRows) {
-        const PairedOrder multiplier(run.multiplier, run.width);
-        const PairedOrder sumDy(run.sumDy, run.width);
-        const PairedOrder sumDyXHat(run.sumDyXHat, run.width);
-        BackwardRows<PairedBfloat16, PairedBfloat16, true>(run);
-    } else {
-        BackwardRows<X, Dy, std::is_same_v<X, Float16> && std::is_same_v<Dy, Float16>>(run);
-    }
-}
-
-template <class... Stored>
+template <class... T>
 constexpr KernelTable MakeTable() {
     return {
-        {{Forward<Stored, float>, Forward<Stored, Float16>, Forward<Stored, Bfloat16>}...},
-        {{Backward<Stored, float>, Backward<Stored, Float16>, Backward<Stored, Bfloat16>}...},
-        {WidenRow<Stored>...},
-        {NarrowRow<Stored>...},
+        {{Residual<T, float>, Residual<T, Float16>, Residual<T, Bfloat16>}...},
+        {{ResidualGrad<T, float>, ResidualGrad<T, Float16>, ResidualGrad<T, Bfloat16>}...},
+        {Measure<T, true>...},
+        {Measure<T, false>...},
+        {{Normalise<T, float>, Normalise<T, Float16>, Normalise<T, Bfloat16>}...},
+        {{NormGrad<T, float>, NormGrad<T, Float16>, NormGrad<T, Bfloat16>}...},
+        {{RotateIfUsed<T, float, false>(), RotateIfUsed<T, Float16, false>(),
+          RotateIfUsed<T, Bfloat16, false>()}...},
+        {{RotateIfUsed<T, float, true>(), RotateIfUsed<T, Float16, true>(),
+          RotateIfUsed<T, Bfloat16, true>()}...},
+        {WidenRow<T>...},
+        {NarrowRow<T>...},
         MultiplyAdd,
+        kCanStream,
     };
 }
 

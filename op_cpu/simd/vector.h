@@ -5,12 +5,11 @@
 // calls no inline function of the standard library.
 #pragma once
 
-#include <cstdint>
+#include "../kernel_table.h"
 
 #define NK_PASTE_EXPANDED(a, b) a##b
 #define NK_PASTE(a, b) NK_PASTE_EXPANDED(a, b)
 #define NK_TARGET NK_PASTE(target_, NK_KERNEL_TABLE)
-#define NK_INLINE inline __attribute__((always_inline))
 #define NK_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace normkit::NK_TARGET {
@@ -67,9 +66,13 @@ struct Step {
     Floats low, high;
 };
 constexpr int64_t kStep = 2 * kLanes;
+static_assert(kBufferStep % kStep == 0);
 
 NK_INLINE Step operator+(Step a, Step b) {
     return {a.low + b.low, a.high + b.high};
+}
+NK_INLINE Step operator-(Step a, Step b) {
+    return {a.low - b.low, a.high - b.high};
 }
 NK_INLINE Step operator*(Step a, Step b) {
     return {a.low * b.low, a.high * b.high};
@@ -84,61 +87,45 @@ NK_INLINE Step operator*(Step a, float b) {
     return {a.low * b, a.high * b};
 }
 
-// Lane i of the result is element source[i] of the step.
-NK_INLINE Floats Shuffle(Step from, Vector<int32_t> source) {
-#if defined(__clang__)
-    Floats result{};
-    for (int lane = 0; lane < kLanes; ++lane) {
-        result[lane] = source[lane] < kLanes ? from.low[source[lane]] : from.high[source[lane] - kLanes];
-    }
-    return result;
-#else
-    return __builtin_shuffle(from.low, from.high, source);
-#endif
-}
-
 // How much of a step lies inside the row.
 struct Whole {};
 struct Part {
     int64_t count;
 };
 
-// Half of this many 16-bit values fill a cache line.
-constexpr int64_t kStride = 64;
+// Calls body(column, part) for each step of [begin, end), and reports the progress.
+template <class Body>
+NK_INLINE void ForEachStep(int64_t begin, int64_t end, Lookahead& lookahead, Body body) {
+    constexpr int64_t kColumnsPerReport = 128;
+    const int64_t wholeEnd = end - ((end - begin) & (kStep - 1));
+    for (int64_t column = begin; column < wholeEnd;) {
+        const int64_t stop = column + kColumnsPerReport < wholeEnd ? column + kColumnsPerReport : wholeEnd;
+        lookahead.Advance(stop - column);
+        do {
+            body(column, Whole{});
+            column += kStep;
+        } while (column < stop);
+    }
+    if (wholeEnd < end) {
+        body(wholeEnd, Part{end - wholeEnd});
+    }
+}
 
-struct Nothing {
-    NK_INLINE void operator()() const {}
-};
-
-// Calls body(column, extent) for each step of [begin, end), and onStride() once in every kStride columns.
-template <class Body, class OnStride = Nothing>
-NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body, OnStride&& onStride = {}) {
-    int64_t column = begin;
-    for (; column + kStride <= end; column += kStride) {
-        onStride();
-#pragma GCC unroll 4
-        for (int64_t offset = 0; offset < kStride; offset += kStep) {
-            body(column + offset, Whole{});
-        }
-    }
-    for (; column + kStep <= end; column += kStep) {
-        body(column, Whole{});
-    }
-    if (column < end) {
-        body(column, Part{end - column});
-    }
+template <class T>
+NK_INLINE T* RowAt(const Rows& rows, int64_t row) {
+    return rows.data == nullptr ? nullptr : reinterpret_cast<T*>(rows.data + (row * rows.pitchBytes));
 }
 
 // Zeroes the lanes that lie past the end of the row.
-NK_INLINE Step Inside(Step values, Whole /*extent*/) {
+NK_INLINE Step Inside(Step values, Whole /*part*/) {
     return values;
 }
-NK_INLINE Step Inside(Step values, Part extent) {
+NK_INLINE Step Inside(Step values, Part part) {
     Vector<int32_t> lane{};
     for (int32_t i = 0; i < kLanes; ++i) {
         lane[i] = i;
     }
-    const auto count = static_cast<int32_t>(extent.count);
+    const auto count = static_cast<int32_t>(part.count);
     return {lane < count ? values.low : Floats{},
             lane + static_cast<int32_t>(kLanes) < count ? values.high : Floats{}};
 }

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+from normkit import cpu
 from normkit.benchmark import timing
 from normkit.cli import main
-from normkit.cpu import ada_layer_norm as cpu_kernels
 
 SMALL = ["--shape", "2,8,64", "--dtype", "bf16"]
 # The warm allocator would stay on for the rest of the test process.
@@ -29,13 +29,13 @@ def run_json(capsys):
 @pytest.fixture
 def spoil_cpu_kernel(monkeypatch):
     def spoil(value):
-        launch = cpu_kernels.launch
+        launch = cpu.run
 
         def spoilt(*args):
             launch(*args)
             args[-1][0].view(-1)[-1] += value
 
-        monkeypatch.setattr(cpu_kernels, "launch", spoilt)
+        monkeypatch.setattr(cpu, "run", spoilt)
 
     return spoil
 

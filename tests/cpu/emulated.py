@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+from normkit import cpu
 from normkit.cpu import library
 
 HERE = Path(__file__).parent
@@ -51,24 +52,30 @@ def old_x86_server(folder):
 
 
 @contextmanager
-def served_by(command):
+def served_by(command, instruction_set):
     """Send the cpu backend's calls to the server; yields the instruction sets that it has."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        names = tuple(server.stdout.readline().decode().split())
+    with subprocess.Popen(
+        [*command, instruction_set], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
 
-        def call(kernel, problem, tensors):
-            server.stdin.write(struct.pack("q", kernel.endswith("Grad")) + problem)
+        def run(op_type, inputs, attrs, outputs):
+            tensors = (*inputs, *outputs)
+            server.stdin.write(struct.pack("32sqq", op_type.encode(), len(attrs), len(tensors)))
+            server.stdin.write(cpu._pack_attributes(attrs))
             storages = []
-            for operand, tensor in zip(library._pack_operands(tensors), tensors, strict=True):
-                if operand is None:
+            for tensor in tensors:
+                if tensor is None or not tensor.numel():
                     server.stdin.write(struct.pack("q", 0))
                     continue
                 storages.append(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy())
                 offset = tensor.storage_offset() * tensor.element_size()
-                server.stdin.write(struct.pack("qq", storages[-1].size, offset) + operand[8:])
+                server.stdin.write(
+                    struct.pack("qq", storages[-1].size, offset) + cpu._pack_tensor(tensor)[8:]
+                )
                 server.stdin.write(storages[-1])
             server.stdin.flush()
             assert all(server.stdout.readinto(storage) == storage.size for storage in storages)
 
-        with mock.patch.multiple(library, _call=call, instruction_sets=lambda: names):
-            yield names
+        with mock.patch.object(cpu, "run", side_effect=run) as served:
+            yield tuple(server.stdout.readline().decode().split())
+        assert served.called, "the calls went past the server"

@@ -1,14 +1,22 @@
 // Serves calls of the CPU kernels over stdin and stdout, so that Python can test them under an emulator.
 //
-// It first prints its instruction sets on one line. A request is the kernel (0 forward, 1 backward), the
-// problem, then for each operand the size of its storage and, unless that is 0, the operand (whose `data`
-// is an offset) and the storage. The reply is every storage.
+// It prints its instruction sets on one line, and uses the one that its argument names. A request is a
+// Header, the attributes, then for each tensor the size of its storage and, unless that is 0, the tensor
+// (whose `data` is an offset) and the storage. The reply is every storage.
 #include <cstdio>
+#include <cstring>
 #include <vector>
 
 #include "../../op_cpu/normkit_cpu.h"
 
 namespace {
+
+constexpr int64_t kThreads = 2;
+
+struct Header {
+    char opType[32];
+    size_t attributes, tensors;
+};
 
 template <class T>
 bool Read(T* to, size_t count = 1) {
@@ -16,31 +24,28 @@ bool Read(T* to, size_t count = 1) {
 }
 
 bool Serve() {
-    int64_t backward = 0;
-    NkRowProblem problem{};
-    if (!Read(&backward) || !Read(&problem)) {
+    Header header{};
+    if (!Read(&header)) {
         return false;
     }
-    const size_t count = backward != 0 ? 12 : 9;
-    std::vector<NkOperand> operands(count);
-    std::vector<const NkOperand*> at(count);
-    std::vector<std::vector<char>> storages(count);
-    for (size_t i = 0; i < count; ++i) {
+    std::vector<double> attributes(header.attributes);
+    std::vector<NkCpuTensor> tensors(header.tensors);
+    std::vector<std::vector<char>> storages(header.tensors);
+    if (!Read(attributes.data(), attributes.size())) {
+        return false;
+    }
+    for (size_t i = 0; i < tensors.size(); ++i) {
         size_t bytes = 0;
         if (!Read(&bytes) || bytes == 0) {
             continue;
         }
         storages[i].resize(bytes);
-        if (!Read(&operands[i]) || !Read(storages[i].data(), bytes)) {
+        if (!Read(&tensors[i]) || !Read(storages[i].data(), bytes)) {
             return false;
         }
-        operands[i].data = storages[i].data() + reinterpret_cast<uintptr_t>(operands[i].data);
-        at[i] = &operands[i];
+        tensors[i].data = storages[i].data() + reinterpret_cast<uintptr_t>(tensors[i].data);
     }
-    const int failed =
-        backward != 0 ? NkCpuRowNormGrad(&problem, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7],
-                                         at[8], at[9], at[10], at[11])
-                      : NkCpuRowNorm(&problem, at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8]);
+    const int failed = NkCpuFindKernel(header.opType)(tensors.data(), attributes.data(), kThreads);
     for (const auto& storage : storages) {
         std::fwrite(storage.data(), 1, storage.size(), stdout);
     }
@@ -49,9 +54,12 @@ bool Serve() {
 
 }  // namespace
 
-int main() {
+int main(int /*count*/, char** arguments) {
     for (int index = 0; NkCpuInstructionSet(index) != nullptr; ++index) {
         std::printf("%s ", NkCpuInstructionSet(index));
+        if (std::strcmp(NkCpuInstructionSet(index), arguments[1]) == 0) {
+            NkCpuUseInstructionSet(index);
+        }
     }
     std::puts("");
     std::fflush(stdout);

@@ -4,7 +4,7 @@ import itertools
 import math
 import platform
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 import emulated
 import pytest
@@ -12,7 +12,19 @@ import torch
 
 import normkit
 from normkit.cpu import library
-from support import DTYPES, ada_inputs, assert_ada_is_right, randn, same_bits
+from support import (
+    DTYPES,
+    ada_formula,
+    ada_inputs,
+    assert_ada_is_right,
+    assert_differentiates_like,
+    assert_residual_is_right,
+    assert_rope_is_right,
+    forward_backward,
+    gated_formula,
+    randn,
+    same_bits,
+)
 
 SERVERS = {"arm": emulated.arm_server, "nehalem": emulated.old_x86_server}
 EXPECTED_SETS = {"arm": ("neon", "baseline"), "nehalem": ("baseline",)}
@@ -30,10 +42,12 @@ def server_command(tmp_path_factory):
 def _target(request, server_command):
     machine, name = request.param.split(":")
     with ExitStack() as stack:
-        if machine != "host":
-            assert stack.enter_context(emulated.served_by(server_command(machine))) == EXPECTED_SETS[machine]
+        if machine == "host":
+            stack.enter_context(library.use_instruction_set(name))
+        else:
+            server = emulated.served_by(server_command(machine), name)
+            assert stack.enter_context(server) == EXPECTED_SETS[machine]
         stack.enter_context(normkit.use_backend("cpu"))
-        stack.enter_context(library.use_instruction_set(name))
         yield
 
 
@@ -44,13 +58,40 @@ def test_every_tail_and_every_pair_of_dtypes():
         assert_ada_is_right(*ada_inputs(2, 5, width, dtype=dtype), out_dtype=out_dtype)
 
 
-@pytest.mark.parametrize("tokens", [23, 24, 150])
-def test_bfloat16_rows_in_paired_order(tokens):
-    for width in (5, 8, 16, 31, 32, 33, 100, 2100):
-        x, *rest = ada_inputs(2, tokens, width, dtype=torch.bfloat16)
-        x[0, 1] += 100
-        x[1, 2, -1] = math.nan if width == 33 else 0
-        assert_ada_is_right(x, *rest)
+def test_the_residual_at_every_tail_and_pair_of_dtypes():
+    pairs = itertools.cycle(itertools.product(DTYPES, repeat=2))
+    for width in (*range(3, 35), 64, 129):
+        dtype, branch_dtype = next(pairs)
+        x, *rest = ada_inputs(2, 5, width, dtype=dtype)
+        y, gate = randn(2, 5, width, dtype=branch_dtype), randn(2, width)
+        assert_residual_is_right(x, y, gate, *rest)
+        assert_differentiates_like(normkit.gated_residual, gated_formula, (x, y, gate))
+
+
+@pytest.mark.parametrize("interleaved", [True, False], ids=["interleaved", "half-split"])
+def test_the_rotation_at_every_tail_and_dtype(interleaved):
+    forms = itertools.cycle(itertools.product(["rms", None, "layer", None], DTYPES))
+    for turned in (*range(4, 68, 2), 128, 260):
+        norm, dtype = next(forms)
+        x = randn(3, 2, turned + turned % 5, dtype=dtype)
+        tables = randn(2, 3, 1, turned if turned % 7 < 4 else turned // 2, dtype=DTYPES[turned % 11 % 3])
+        assert_rope_is_right(x, *tables, norm=norm, interleaved=interleaved, rotary_dim=turned)
+
+
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+@pytest.mark.parametrize(("size", "eps"), [(1e19, 1e-6), (1e30, 1e-6), (1e-22, 0.0), (1e-30, 0.0)])
+def test_rows_whose_squares_leave_float32(norm, size, eps):
+    spike = torch.zeros(1, 1, 1152).index_fill(2, torch.tensor(0), size)
+    for x in (spike, randn(1, 3, 1152, mean=size, std=size / 4)):
+        tensors, dy = (x, *randn(2, 1, 1152)), randn(*x.shape, std=1e-4)
+        results = forward_backward(partial(normkit.ada_layer_norm, eps=eps, norm=norm), tensors, dy)
+        exact = forward_backward(
+            partial(ada_formula, eps=eps, norm=norm), [t.double() for t in tensors], dy.double()
+        )
+        for result, expected in zip(results, exact, strict=True):
+            torch.testing.assert_close(
+                result.double(), expected, rtol=0, atol=1e-5 * expected.abs().max().item()
+            )
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])

@@ -1,7 +1,9 @@
 """How the CPU kernels use threads and memory."""
 
 import ctypes
+import itertools
 import mmap
+import random
 import re
 from pathlib import Path
 
@@ -9,9 +11,17 @@ import pytest
 import torch
 
 import normkit
+from normkit import cpu, ops
 from normkit.benchmark.memory import peak_bytes
 from normkit.cpu import library
-from support import ada_inputs, assert_ada_is_right, forward_backward, randn, run_python
+from support import (
+    ada_inputs,
+    assert_ada_is_right,
+    assert_residual_is_right,
+    forward_backward,
+    randn,
+    run_python,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +41,17 @@ def test_threads_may_split_groups_anywhere(threads, shape):
     torch.set_num_threads(1)
     for result, checked in zip(results, assert_ada_is_right(*tensors, dy=dy), strict=True):
         torch.testing.assert_close(result, checked, rtol=0, atol=1e-5 * checked.abs().max().item())
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_each_operand_may_be_shared_along_its_own_axes(threads):
+    torch.set_num_threads(threads)
+    x, y = randn(2, 3, 7, 9, 1000)
+    shapes = [(*leading, 1000) for leading in itertools.product([1, 3], [1, 7], [1, 9])]
+    choose = random.Random(threads).choice
+    for _ in range(12):
+        gate = randn(*choose(shapes)[:-1], choose([1, 1000]))
+        assert_residual_is_right(x, y, gate, randn(*choose(shapes)), randn(*choose(shapes)), *randn(2, 1000))
 
 
 def test_shares_the_threads_of_pytorch_and_survives_fork():
@@ -58,6 +79,30 @@ print("child", os.wait()[1])
     assert printed.splitlines() == ["serial 0", "team 2", "with PyTorch 2", "child 0"]
 
 
+def test_a_forked_child_can_be_interrupted():
+    printed = run_python(
+        """
+import os, signal, numpy, torch, normkit
+torch.set_num_threads(2)
+rows = numpy.ones((8192, 1024), "float32")
+torch.ones(1 << 20).sum()
+if os.fork() == 0:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    normkit.layer_norm(torch.from_numpy(rows), 1024)
+    for delay in (0.002, 0.005, 0.011):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while True:
+                normkit.layer_norm(torch.from_numpy(rows), 1024)
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+    os._exit(int(normkit.layer_norm(torch.from_numpy(rows), 1024).numpy().any()))
+print("child", os.wait()[1])
+"""
+    )
+    assert printed.splitlines() == ["interrupted"] * 3 + ["child 0"]
+
+
 @pytest.mark.parametrize("per_token", [False, True])
 def test_rows_with_a_contiguous_last_axis_are_not_copied(per_token):
     x = randn(2, 90, 512)[:, 20:84]
@@ -80,36 +125,64 @@ def at_the_end_of_memory(tensor):
     return copy.view(tensor.shape).copy_(tensor)
 
 
+def run_into(outputs, operator, *args):
+    """The operator's kernel alone, on outputs of the test's choosing."""
+    args = operator.arguments(*args)
+    cpu.run(operator.op_type, args[: operator.input_count], args[operator.input_count :], outputs)
+
+
 @pytest.mark.parametrize("name", library.instruction_sets())
 def test_nothing_past_a_tensor_is_touched(name, dtype):
     def assert_stays_inside(operator, *args):
         expected = operator.overload(*args)
-        outputs = tuple(at_the_end_of_memory(torch.zeros_like(output)) for output in expected)
-        operator.cpu(outputs, *(at_the_end_of_memory(a) if isinstance(a, torch.Tensor) else a for a in args))
+        outputs = tuple(at_the_end_of_memory(torch.zeros_like(t)) if t.numel() else t for t in expected)
+        run_into(outputs, operator, *(at_the_end_of_memory(a) if torch.is_tensor(a) else a for a in args))
         assert all(map(torch.equal, outputs, expected))
         return expected
 
-    x, scale, shift, weight, bias = ada_inputs(2, 3, 67, dtype=dtype)
+    x, _, _, weight, bias = ada_inputs(2, 3, 67, dtype=dtype)
+    y, (gate, scale, shift) = randn(2, 3, 67, dtype=dtype), randn(3, 2, 1, 67, dtype=dtype)
     with library.use_instruction_set(name):
-        dy, mean, rstd = assert_stays_inside(
-            normkit.ops.ADA_LAYER_NORM, x, scale, shift, weight, bias, 1e-5, "layer", 1.0, None
-        )
-        assert_stays_inside(
-            normkit.ops.ADA_LAYER_NORM_GRAD, dy, x, rstd, mean, scale, weight, bias, 1.0, [True] * 5
-        )
+        out, total, mean, rstd = assert_stays_inside(ops.ROW_NORM, x, y, gate, scale, shift, weight, bias)
+        tensors = (out, x, total, rstd, mean, y, gate, scale, weight, bias)
+        assert_stays_inside(ops.ROW_NORM_GRAD, *tensors, 1.0, [1], dtype, dtype)
+        for interleaved, entries in itertools.product([True, False], [33, 66]):
+            tables, options = randn(2, 2, 1, entries, dtype=dtype), (interleaved, 66)
+            out, mean, rstd = assert_stays_inside(
+                ops.NORM_ROPE, x, *tables, weight, bias, 0.0, "layer", *options
+            )
+            assert_stays_inside(ops.NORM_ROPE_GRAD, out, *tables, x, rstd, mean, weight, *options)
 
 
-def test_a_freed_operand_is_not_taken_for_an_absent_one():
-    x, scale, shift, weight, _ = ada_inputs(2, 3, 8)
-    weight.untyped_storage().resize_(0)  # As FSDP leaves a parameter between its uses.
-    with pytest.raises(ValueError, match=r"storage of a tensor of shape \[8\] has been freed"):
-        normkit.ada_layer_norm(x, scale, shift, weight)
+@pytest.mark.parametrize("name", library.instruction_sets()[:-1])
+@pytest.mark.parametrize("head", [64, 96, 72])
+def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
+    """They are streamed to memory where their rows allow it. Slices of the tokens are too small for that."""
+
+    def step(x, y, gate, scale, cos, sin):
+        rows = normkit.residual_norm(x, y, gate, scale)
+        return (
+            *rows,
+            normkit.norm_rope(x.unflatten(-1, (-1, head)), cos, sin, interleaved=False).flatten(-2),
+        )
+
+    def results(x, y, scale, cos, sin):
+        leaves = [t.detach().requires_grad_() for t in (x, y, scale)]
+        outputs = step(*leaves[:2], gate, leaves[2], cos, sin)
+        return [*outputs, *torch.autograd.grad(outputs, leaves, (y, x, x))]
+
+    gate, tables = randn(1152), randn(2, 8, 1, head)
+    small = randn(3, 1, 8, 1152, dtype=torch.bfloat16)
+    with library.use_instruction_set(name):
+        large = results(*(t.expand(1000, -1, -1).contiguous() for t in small), *tables)
+        for many, one in zip(large, results(*small, *tables), strict=True):
+            assert torch.equal(many, one.expand_as(many))
 
 
 def test_running_out_of_memory_is_an_exception():
     one = torch.ones(1, 1)
-    with pytest.raises(MemoryError, match="no memory for their buffers"):
-        library.launch("NkCpuRowNorm", (1, 2**58), 0, 0.0, 1.0, (one, *[None] * 4), (one, *[None] * 3))
+    with pytest.raises(MemoryError, match="no memory for the buffers of NkRowNorm"):
+        run_into((one, None, None, one), ops.ROW_NORM, one.expand(1, 2**58))
 
 
 @pytest.mark.skipif(
@@ -119,7 +192,8 @@ def test_running_out_of_memory_is_an_exception():
 def test_large_outputs_ask_for_huge_pages(monkeypatch, setting, advised):
     monkeypatch.setenv("NORMKIT_HUGE_PAGES", setting)
     fresh = torch.frombuffer(mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
-    library.advise_huge_pages(fresh)
+    x = torch.ones(1, 1024).expand(8192, -1)
+    run_into((fresh.view(torch.float32).view(x.shape), None, None, torch.empty(8192, 1)), ops.ROW_NORM, x)
     mappings = re.findall(
         r"^(\w+)-(\w+) .*?VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
     )

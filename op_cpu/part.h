@@ -1,0 +1,83 @@
+// One thread's share of a call, and the working memory that steps build from it.
+#pragma once
+
+#include <vector>
+
+#include "row_grid.h"
+
+namespace normkit {
+
+// One part's term of a row of a summed gradient, whose other terms belong to its neighbours.
+struct Share {
+    const Operand* gradient;
+    Rows row;
+    float* values;
+};
+
+struct alignas(kLineBytes) Part {
+    Part(Context& context, const RowGrid& grid, int64_t index)
+        : context(context), kernels(context.Kernels()), grid(grid), index(index), shares(context.Memory()) {}
+
+    [[nodiscard]] Extent ExtentOf(int64_t rows) { return {rows, grid.Width(), &lookahead}; }
+
+    // A row of float32, or null if it is not needed.
+    float* Buffer(bool needed = true) { return needed ? context.Allocate<float>(grid.Width()) : nullptr; }
+
+    // Where a step leaves a tile for the next step.
+    Rows Scratch(int32_t dtype) {
+        const int64_t pitchBytes = RoundUp(grid.Width(), kBufferStep) * ElementBytes(dtype);
+        return {context.Allocate<char>(grid.TileRows() * pitchBytes), pitchBytes, dtype, false};
+    }
+
+    void MultiplyAdd(const float* a, const float* b, const float* c, float* to) {
+        kernels.multiplyAdd(a, b, c, to, ExtentOf(1));
+    }
+
+    Context& context;
+    const KernelTable& kernels;
+    const RowGrid& grid;
+    int64_t index;
+    Lookahead lookahead;
+    std::pmr::vector<Share> shares;
+};
+
+// offset + the row of an operand that a tile shares, as float32. An operand with one column fills the row.
+// An absent one counts as zero, or gives null if there is no offset either.
+class Factor {
+public:
+    Factor(Part& part, const Operand& operand)
+        : part_(part), operand_(operand), values_(part.Buffer(bool{operand})) {}
+    Factor(Part& part, const Operand& operand, double offset)
+        : part_(part), operand_(operand), offset_(static_cast<float>(offset)), values_(part.Buffer()) {}
+
+    // Returns whether the values are new.
+    bool MoveTo(const Tile& tile) {
+        const char* row = tile.Of(operand_).data;
+        if (values_ == nullptr || (loaded_ && row == row_)) {
+            return false;
+        }
+        loaded_ = true;
+        row_ = row;
+        const int64_t width = part_.grid.Width();
+        if (operand_) {
+            part_.kernels.widen[operand_.dtype](row, offset_, values_,
+                                                {1, operand_.columns, &part_.lookahead});
+        }
+        if (operand_.columns < width) {
+            std::fill_n(values_, RoundUp(width, kBufferStep), operand_ ? values_[0] : offset_);
+        }
+        return true;
+    }
+
+    [[nodiscard]] const float* Values() const { return values_; }
+
+private:
+    Part& part_;
+    const Operand& operand_;
+    float offset_ = 0;
+    float* values_;
+    const char* row_ = nullptr;
+    bool loaded_ = false;
+};
+
+}  // namespace normkit

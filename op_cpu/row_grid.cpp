@@ -1,0 +1,186 @@
+#include "row_grid.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+namespace normkit {
+namespace {
+
+// A tile of this many elements stays in L1 between its passes, and outlasts the latency of memory.
+constexpr int64_t kTileElements = 3072;
+
+// About half of L2. A part that is smaller is probably there already, and a tile that is larger would not
+// stay.
+constexpr int64_t kNearBytes = 512 << 10;
+
+// The last-level cache that one core can count on. Larger ones are split into slices or among tenants, and
+// the C library reports their sum.
+constexpr int64_t kCacheBytes = 32 << 20;
+
+// glibc maps each block of this size afresh, and faulting it in by small pages outlasts the kernel.
+constexpr int64_t kHugePageBytes = 32 << 20;
+
+void AdviseHugePages(char* data, int64_t bytes) {
+    const char* setting = std::getenv("NORMKIT_HUGE_PAGES");
+    if (setting == nullptr || std::strcmp(setting, "0") != 0) {
+        const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
+        const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % page);
+        madvise(data + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+    }
+}
+
+}  // namespace
+
+void RowGrid::Add(Use use, std::initializer_list<Operand*> operands) {
+    for (Operand* operand : operands) {
+        if (*operand) {
+            // The entries stay sorted by use.
+            int at = entryCount_++;
+            for (; at > 0 && entries_[at - 1].use > use; --at) {
+                entries_[at] = entries_[at - 1];
+            }
+            entries_[at] = {use, operand};
+        }
+    }
+}
+
+void RowGrid::Plan(const Context& context, const RowShape& shape) {
+    width_ = shape.width;
+    OrderAxes(shape);
+    parts_ = context.PartsFor(rows_, width_);
+
+    // Tiles share out the innermost axis evenly. The norm's gradient is faster on pairs of rows.
+    const int64_t mostRows = std::clamp<int64_t>(kTileElements / width_, 2, kMostTileRows);
+    const int64_t tiles = (sizes_[0] + mostRows - 1) / mostRows;
+    tileRows_ = std::min(RoundUp((sizes_[0] + tiles - 1) / tiles, 2), sizes_[0]);
+    for (int i = 0; i < entryCount_; ++i) {
+        Operand& operand = *entries_[i].operand;
+        while (operand.sharedAxes < axes_ && operand.strideBytes[operand.sharedAxes] == 0) {
+            ++operand.sharedAxes;
+        }
+        if (entries_[i].use <= Use::kFactor && operand.sharedAxes == 0) {
+            tileRows_ = 1;
+        }
+    }
+    PlanTraffic(context);
+}
+
+void RowGrid::OrderAxes(const RowShape& shape) {
+    // An axis's key has a bit for each operand that shares it. Sorted by it, the axes of the first sum come
+    // innermost, and so do those of every sum whose axes are a subset or a superset of the others'.
+    int order[kMostRowAxes];
+    int keys[kMostRowAxes] = {};
+    int count = 0;
+    for (int axis = shape.axes - 1; axis >= 0; --axis) {
+        for (int i = 0; i < entryCount_ && entries_[i].use <= Use::kTable; ++i) {
+            keys[axis] = (2 * keys[axis]) + (entries_[i].operand->strideBytes[axis] == 0 ? 1 : 0);
+        }
+        if (shape.sizes[axis] > 1) {
+            int at = count++;
+            for (; at > 0 && keys[order[at - 1]] < keys[axis]; --at) {
+                order[at] = order[at - 1];
+            }
+            order[at] = axis;
+        }
+    }
+
+    // An axis joins the one inside it if it continues that one in every operand.
+    int kept[kMostRowAxes] = {};
+    for (int at = 0; at < count; ++at) {
+        const auto continues = [&](const Entry& entry) {
+            const int64_t* strides = entry.operand->strideBytes;
+            return strides[order[at]] == sizes_[axes_ - 1] * strides[kept[axes_ - 1]];
+        };
+        if (at == 0 || !std::all_of(entries_, entries_ + entryCount_, continues)) {
+            kept[axes_] = order[at];
+            sizes_[axes_++] = 1;
+        }
+        sizes_[axes_ - 1] *= shape.sizes[order[at]];
+        rows_ *= shape.sizes[order[at]];
+    }
+    axes_ = std::max(axes_, 1);
+    for (int i = 0; i < entryCount_; ++i) {
+        const Operand before = *entries_[i].operand;
+        for (int axis = 0; axis < axes_; ++axis) {
+            entries_[i].operand->strideBytes[axis] = before.strideBytes[kept[axis]];
+        }
+    }
+}
+
+void RowGrid::PlanTraffic(const Context& context) {
+    const auto bytesOf = [&](const Operand& operand) { return rows_ / Period(operand) * operand.RowBytes(); };
+    int64_t bytes = 0;
+    for (int i = 0; i < entryCount_; ++i) {
+        bytes += bytesOf(*entries_[i].operand);
+    }
+    if (bytes < parts_ * kNearBytes) {
+        return;
+    }
+    for (int i = 0; i < entryCount_; ++i) {
+        const auto [use, operand] = entries_[i];
+        const bool inLines =
+            (reinterpret_cast<uintptr_t>(operand->data) | operand->RowBytes()) % kLineBytes == 0;
+        const bool whole = use == Use::kOutput || (use == Use::kSum && operand->sharedAxes == 0);
+        operand->streamed = context.Kernels().canStream && bytes > kCacheBytes && whole && inLines;
+        if ((whole || use == Use::kCachedOutput) && bytesOf(*operand) >= kHugePageBytes) {
+            AdviseHugePages(operand->data, bytesOf(*operand));
+        }
+        if (use != Use::kStatistic && !operand->streamed && operand->sharedAxes < axes_) {
+            fetched_[fetchedCount_++] = operand;
+        }
+    }
+    if (bytes / rows_ * tileRows_ <= kNearBytes) {
+        leadTiles_ = std::max<int64_t>(kTileElements / (tileRows_ * width_), 1);
+    }
+}
+
+int64_t RowGrid::Period(const Operand& operand) const {
+    int64_t rows = 1;
+    for (int axis = 0; axis < operand.sharedAxes; ++axis) {
+        rows *= sizes_[axis];
+    }
+    return rows;
+}
+
+Tile RowGrid::FirstTile(int64_t part) const {
+    Tile tile{{}, axes_, 0, FirstRow(part + 1) - FirstRow(part), 0};
+    int64_t row = FirstRow(part);
+    for (int axis = 0; row > 0; ++axis) {
+        tile.index[axis] = row % sizes_[axis];
+        row /= sizes_[axis];
+    }
+    Next(tile);
+    return tile;
+}
+
+// Past the end of the part, the tile has no rows.
+void RowGrid::Next(Tile& tile) const {
+    tile.index[0] += tile.rows;
+    for (int axis = 0; axis + 1 < axes_ && tile.index[axis] == sizes_[axis]; ++axis) {
+        tile.index[axis] = 0;
+        ++tile.index[axis + 1];
+    }
+    tile.rows = std::min({tileRows_, sizes_[0] - tile.index[0], tile.rowsLeft});
+    tile.rowsLeft -= tile.rows;
+    int ended = tile.index[0] + tile.rows == sizes_[0] ? 1 : 0;
+    while (ended > 0 && ended < axes_ && tile.index[ended] + 1 == sizes_[ended]) {
+        ++ended;
+    }
+    tile.endedAxes = ended;
+}
+
+void RowGrid::Fetch(const Tile& ahead, const Tile& tile, Lookahead& lookahead) const {
+    lookahead.Clear();
+    for (int i = 0; i < fetchedCount_ && ahead.rows > 0; ++i) {
+        const Operand& operand = *fetched_[i];
+        if (operand.sharedAxes == 0 || ahead.index[0] == 0) {
+            lookahead.Add(ahead.Of(operand).data, operand.RowBytes(), operand.strideBytes[0], ahead.rows);
+        }
+    }
+    lookahead.Start(tile.rows);
+}
+
+}  // namespace normkit
