@@ -37,6 +37,16 @@ void Move(Core& core, const Footprint& dst, const std::vector<int64_t>& addresse
     }
 }
 
+bool PicksFromEarlierRepeat(const Footprint& dst, const std::vector<int64_t>& addresses) {
+    const int64_t lanes = static_cast<int64_t>(addresses.size()) / dst.repeats;
+    for (int64_t index = 0; index < lanes * dst.repeats; ++index) {
+        if (addresses[index] < dst.base + index / lanes * dst.repeatStride) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void RunGather(Core& core, const VectorCall& call) {
     const int64_t size = call.dst.element.bytes;
     RequireNormalMode(core);
@@ -67,8 +77,8 @@ void RunGather(Core& core, const VectorCall& call) {
     const Footprint source = Footprint::Range(*lowest, *highest + size - *lowest);
     core.RequireValid(call.src0.at, Footprint::Range(call.src0.at.address, size), "src");
     core.RequireValid(call.src0.at, source, "src", size);
-    if (call.dst.at.address == call.src0.at.address) {
-        Warn(Check::kOverlap, "dst and src overlap, which is sound only if no picked element changes");
+    if (call.dst.at.address == call.src0.at.address && !PicksFromEarlierRepeat(dst, addresses)) {
+        Warn(Check::kOverlap, "dst and src overlap, which the manual does not allow");
     } else {
         CheckOverlap(dst, source, Overlap::kNever, "src");
     }

@@ -112,7 +112,7 @@ def test_counter_mode_takes_its_count_from_every_repeat(execute, dtype):
         ("ShiftLeft", 0, {"count": 1, "scalar": 33}, "the shift is 33"),
         ("Gather", 2, {"count": 1}, "multiples of the 4-byte element"),
         ("Gather", 16384, {"count": 1}, "src covers"),
-        ("Gather", 32, {"count": 1, "dst": SRC0 + 32}, "dst and src overlap"),
+        ("Gather", 0, {"count": 128, "dst": SRC0}, "dst and src overlap"),
         ("Gather", 0, {"count": 256 * 64}, "repeatTime is 256"),
         ("BuiltInPattern", 0, {"count": 0, "scalar": 8}, "patterns are 1 to 7"),
         ("BuiltInPattern", 0, {"count": 0, "scalar": 1, "counter": True}, "needs at least 1"),

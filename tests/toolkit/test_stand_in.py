@@ -27,14 +27,17 @@ def build_package(project, toolkit, folder):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def vendor(tmp_path_factory, cann_like_toolkit):
-    folder = tmp_path_factory.mktemp("probe")
-    built = build_package(HERE / "probe", cann_like_toolkit, folder / "build")
+def install(project, toolkit, folder):
+    built = build_package(HERE / project, toolkit, folder / "build")
     assert built.returncode == 0, built.stderr
     subprocess.run([built.stdout.strip(), f"--install-path={folder}"], check=True)
-    aclnn.load_sim_package(folder / "vendors/probe")
-    return folder / "vendors/probe"
+    aclnn.load_sim_package(folder / "vendors" / project)
+    return folder / "vendors" / project
+
+
+@pytest.fixture(scope="module")
+def vendor(tmp_path_factory, cann_like_toolkit):
+    return install("probe", cann_like_toolkit, tmp_path_factory.mktemp("probe"))
 
 
 @pytest.fixture
@@ -159,6 +162,14 @@ def test_the_launchers_and_the_converter_serve_any_package(vendor):
     )
     for name in scenarios.names:
         scenarios.check(name)
+
+
+def test_tiling_macros_and_shared_binaries(tmp_path, cann_like_toolkit):
+    """The kernel tells what it was given in a failed assertion."""
+    assert len(list(install("tutorial", cann_like_toolkit, tmp_path).rglob("ascsim/*.so"))) == 2
+    for dtype, built_for in ((torch.float32, 1), (torch.int8, 1), (torch.int16, 2)):
+        with pytest.raises(aclnn.KernelFault, match=f"1 -6 0.500000 3, built for {built_for} bytes"):
+            aclnn.run_on_sim("EchoTiling", [X.to(dtype)], [], [torch.empty(1)])
 
 
 def test_an_op_def_that_cann_would_reject_stops_the_build(tmp_path):
