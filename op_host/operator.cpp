@@ -72,6 +72,7 @@ Chip ChipOf(const gert::TilingContext& context) {
     const platform_ascendc::PlatformAscendC platform(context.GetPlatformInfo());
     Chip chip{platform.GetCoreNumAiv(), 0};
     platform.GetCoreMemSize(platform_ascendc::CoreMemType::UB, chip.unifiedBufferBytes);
+    platform.GetCoreMemSize(platform_ascendc::CoreMemType::L2, chip.cacheBytes);
     constexpr uint64_t kLeastBytes = uint64_t{128} * 1024;
     Require(chip.cores > 0 && chip.unifiedBufferBytes >= kLeastBytes,
             "the chip must have vector cores and a Unified Buffer of at least 128 KiB, got ", chip.cores,

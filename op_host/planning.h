@@ -10,6 +10,7 @@ namespace nk {
 struct Chip {
     uint32_t cores;
     uint64_t unifiedBufferBytes;
+    uint64_t cacheBytes = 0;  // L2
 };
 
 template <class Tiling>

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <limits>
 
+#include "cost.h"
+
 namespace nk {
 namespace {
 
-// Round figures for a 910B, in core cycles: only their ratios matter.
-constexpr double kChipBytesPerCycle = 850;
-constexpr double kCoreBytesPerCycle = 50;
-constexpr double kCopyLatency = 500;
 constexpr double kCoreLaunch = 40;
 // With one staging slot a core's copies pause while it converts a tile.
 constexpr double kSingleSlotSlowdown = 1.04;
@@ -202,7 +200,7 @@ private:
         const double vector =
             rows * repeats * costs_.perRepeat + rowInstructions * costs_.perRow + tiles * perTile + setUp;
 
-        const double coreRate = std::min(kCoreBytesPerCycle, kChipBytesPerCycle / cores);
+        const double coreRate = std::min(kCoreBytesPerCycle / 2, MemoryBytesPerCycle(chip_) / cores);
         const double rowTime = Real(split.sliceWidth) * costs_.elementBytes / coreRate;
         const double memory = rows * rowTime * (tile.slots == 1 ? kSingleSlotSlowdown : 1);
         const double columnTime = Real(split.sliceWidth) * costs_.columnBytes / coreRate;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "../op_kernel/softmax/slab_pitch.h"
+#include "cost.h"
 
 namespace nk {
 namespace {
@@ -51,13 +52,7 @@ Cut CutOf(int64_t length, int64_t each, int64_t lines) {
                static_cast<uint32_t>(each * lines), static_cast<uint32_t>(lines)};
 }
 
-// Round figures for a 910B, in core cycles: only their ratios matter.
-constexpr double kChipBytesPerCycle = 830;
-constexpr double kCoreBytesPerCycle = 100;
 constexpr double kCacheSpeedUp = 3.4;
-constexpr double kCopyLatency = 540;
-constexpr double kSyncAllCycles = 1850;
-constexpr double kInstruction = 26;
 
 double Repeats(int64_t lanes) {
     return Real(CeilDiv64(lanes, kRepeatFloats));
@@ -69,38 +64,39 @@ double AxisCycles(const SoftmaxTile& tile, const Extent& extent) {
     const double slabs = Real(tile.slabs);
     if (tile.layout == AxisLayout::kRows) {
         const double stripes = Repeats(extent.burstPitch);
-        return slabs * (2.8 * stripes + kWholeReduce) + kInstruction * (std::min(slabs, stripes) + 8);
+        return slabs * (2.8 * stripes + kWholeReduce) + kInstructionCycles * (std::min(slabs, stripes) + 8);
     }
     const bool narrow = IsNarrow(extent);
     const double rows = narrow ? Repeats(tile.rows * extent.slabPitch) : Real(tile.rows);
     const double stripes = Repeats(extent.slabPitch);
     const double instructions = std::min(rows * std::min(slabs, stripes), slabs * std::min(rows, stripes));
-    const double sweep = 1.5 * slabs * rows * stripes + kInstruction * instructions;
-    const double finish = narrow ? (extent.slabPitch == kShortPitchStep ? 5 : 2) * (kInstruction + slabs) : 0;
+    const double sweep = 1.5 * slabs * rows * stripes + kInstructionCycles * instructions;
+    const double finish =
+        narrow ? (extent.slabPitch == kShortPitchStep ? 5 : 2) * (kInstructionCycles + slabs) : 0;
     const bool byLine = tile.layout == AxisLayout::kAxisLines;
     return 2 * sweep - 1.5 * slabs * stripes + finish +
-           (byLine ? (kWholeReduce + 2) * Real(tile.columns) + 6 * kInstruction : 0);
+           (byLine ? (kWholeReduce + 2) * Real(tile.columns) + 6 * kInstructionCycles : 0);
 }
 
 double VectorCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Extent& extent) {
     const SoftmaxNeeds& needs = problem.needs;
     const double repeats = Repeats(extent.Lanes());
-    double stream = repeats + kInstruction;
+    double stream = repeats + kInstructionCycles;
     if (tile.lines > 1) {
         // With 64 lines the transposed blocks fall in few bank groups.
         const bool converts = problem.in != ElementType::kFloat32;
         stream = (converts ? stream : 0) + repeats * (converts ? 0.5 : 1) * (tile.lines == 64 ? 2 : 1) +
-                 kInstruction * Real(tile.lines / kTransposedLines);
+                 kInstructionCycles * Real(tile.lines / kTransposedLines);
     }
     const double once = Real(needs.inputs + 1) * stream + needs.plainPasses * repeats +
                         Real(needs.totalArrays) * (AxisCycles(tile, extent) + 3 * Repeats(extent.results));
     return IsSliced(problem, tile)
-               ? 1.5 * once + 5 * Real(needs.totalArrays) * (kInstruction + Repeats(extent.results))
+               ? 1.5 * once + 5 * Real(needs.totalArrays) * (kInstructionCycles + Repeats(extent.results))
                : once;
 }
 
 // Memory serves a burst in aligned requests of 128, 256 or 512 bytes. Short ones mostly hit the L2 cache.
-double RequestedBytes(const Extent& extent, ElementType type) {
+double TileBytes(const Extent& extent, ElementType type) {
     const int64_t bytes = extent.burstElements * BytesOf(type);
     if (extent.burstStride == extent.burstElements && bytes % kBlockBytes == 0) {
         return Real(extent.bursts * bytes + 512);
@@ -192,19 +188,20 @@ double SketchCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
     const double rounds = Real(CeilDiv64(partition.shares, partition.cores));
     const double steps = rounds * Real(CeilDiv64(partition.axis.pieces, partition.groups));
 
-    const double reads = Real(problem.needs.inputs) * RequestedBytes(extent, problem.in);
+    const double reads = Real(problem.needs.inputs) * TileBytes(extent, problem.in);
     const double bytes =
-        reads * (IsSliced(problem, tile) ? 1 + 1 / kCacheSpeedUp : 1) + RequestedBytes(extent, problem.out);
+        reads * (IsSliced(problem, tile) ? 1 + 1 / kCacheSpeedUp : 1) + TileBytes(extent, problem.out);
     const double allSteps = Real(partition.shares) * Real(partition.axis.pieces) / partition.groups;
-    const double memory = bytes * std::max(steps / kCoreBytesPerCycle, allSteps / kChipBytesPerCycle);
-    const double vector = steps * std::max(VectorCycles(problem, tile, extent), kCopyLatency);
-
-    // Nothing overlaps the first tile's load or the last one's store, and the rest overlaps imperfectly.
-    const double exposed = std::min(vector, memory) * std::min(1.0, 1 / steps + 0.1);
     const double table = Repeats(partition.groups * extent.results) * Real(problem.needs.totalArrays);
     const double exchange =
         partition.groups > 1 ? kSyncAllCycles + rounds * (3 * kCopyLatency + 12 * table) : 0;
-    return std::max(vector, memory) + exposed + exchange;
+    Work work;
+    work.tiles = steps;
+    work.vectorCycles = steps * VectorCycles(problem, tile, extent);
+    work.coreBytes = steps * bytes;
+    work.memoryBytes = allSteps * bytes;
+    work.serialCycles = exchange;
+    return EstimateCycles(work, chip);
 }
 
 }  // namespace nk

@@ -23,6 +23,11 @@ struct LoadTiling {
     uint32_t passes;
 };
 
+struct StreamTiling {
+    uint32_t tiles;
+    uint32_t tile;
+};
+
 struct BankTiling {
     uint32_t addresses[3];  // of src0, src1 and dst
     uint32_t src0BlockStride;
@@ -106,6 +111,29 @@ extern "C" __global__ __aicore__ void load(GM_ADDR x, GM_ADDR /*workspace*/, GM_
                 DataCopyPad(landing, source[row * plan.columns + left + column], bursts, DataCopyPadParams());
             }
         }
+    }
+}
+
+// Stands for any element-wise operator whose arithmetic hides behind its copies. CANN's Sigmoid is one.
+extern "C" __global__ __aicore__ void stream(GM_ADDR x, GM_ADDR z, GM_ADDR /*workspace*/, GM_ADDR tiling) {
+    GET_TILING_DATA_WITH_STRUCT(StreamTiling, plan, tiling);
+    TPipe pipe;
+    TQue<TPosition::VECIN, 1> loaded;
+    TQue<TPosition::VECOUT, 1> computed;
+    pipe.InitBuffer(loaded, 2, plan.tile * sizeof(float));
+    pipe.InitBuffer(computed, 2, plan.tile * sizeof(float));
+    for (int64_t tile = GetBlockIdx(); tile < plan.tiles; tile += GetBlockNum()) {
+        LocalTensor<float> in = loaded.AllocTensor<float>();
+        DataCopy(in, Global<float>(x, tile * plan.tile), plan.tile);
+        loaded.EnQue(in);
+        in = loaded.DeQue<float>();
+        LocalTensor<float> out = computed.AllocTensor<float>();
+        Abs(out, in, static_cast<int32_t>(plan.tile));
+        loaded.FreeTensor(in);
+        computed.EnQue(out);
+        out = computed.DeQue<float>();
+        DataCopy(Global<float>(z, tile * plan.tile), out, plan.tile);
+        computed.FreeTensor(out);
     }
 }
 

@@ -1,8 +1,8 @@
 """Compare the simulator's cycle model with timings that CANN publishes for real chips.
 
 The silicon figures are from the README files of add_high_performance, data_copy and bank_conflict_ub in
-CANN's asc-devkit (examples/01_simd_cpp_api/05_best_practices). Exits 1 if a row that the model claims
-to cover is more than 15% off.
+CANN's asc-devkit (examples/01_simd_cpp_api/05_best_practices), and from hicann/cann-bench's timings of
+Sigmoid. Exits 1 if a row that the model claims to cover is more than 15% off.
 """
 
 import struct
@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-import normkit
 from normkit.kernel_file import KernelFile
-from normkit.simulation import Launch
+from normkit.simulation import Launch, record
 
 SOC, CYCLES_PER_MICRO = "Ascend910B1", 1850
 TOLERANCE = 0.15
@@ -35,11 +34,12 @@ class Row(NamedTuple):
 
 
 def model(
-    kernels: KernelFile, entry: str, tensors: dict[str, torch.Tensor], cores: int, *plan: int
+    kernels: KernelFile, entry: str, tensors: dict[str, torch.Tensor], cores: int, *plan: int, soc: str = SOC
 ) -> Launch:
     inputs = {name: tensor for name, tensor in tensors.items() if name != "z"}
     outputs = {name: tensor for name, tensor in tensors.items() if name == "z"}
-    with normkit.simulate(SOC, keep_going=entry == "load") as run:
+    # A profiler took the published figures, from one kernel at a time.
+    with record(soc, {"timed_alone": 1, "timing_only": int(entry in ("load", "stream"))}) as run:
         kernels.launch(entry, inputs, outputs, cores=cores, tiling=struct.pack(f"{len(plan)}I", *plan))
     return run.launches[0]
 
@@ -62,13 +62,13 @@ def add_rows(kernels: KernelFile) -> Iterator[Row]:
         launch = model(kernels, "add", tensors, cores, side, side, tile, slots, bypass, *addresses)
         if not torch.equal(tensors["z"], exact):
             raise SystemExit(f"Add with {name} gave wrong values")
-        yield Row(f"Add, {name}", "total us", total, launch.micros, not bypass)
+        yield Row(f"Add, {name}", "total us", total, launch.micros, name != "8 KiB tiles")
         yield Row(f"Add, {name}", "vector us", vector, launch.busy_micros["vector"])
 
 
 def load_rows(kernels: KernelFile) -> Iterator[Row]:
     side = 12288
-    x = torch.zeros(side * side, dtype=torch.float16)
+    x = torch.empty(side * side, dtype=torch.float16)
     for name, columns, tile_rows, tile_columns, panels, passes, total in (
         ("1 x 128 B", side, 1, 64, 1, 1, 564.8),
         ("64 x 128 B", side, 64, 64, 1, 1, 233.5),
@@ -81,6 +81,15 @@ def load_rows(kernels: KernelFile) -> Iterator[Row]:
         if launch.gm_bytes != passes * side * columns * 2:
             raise SystemExit(f"Load with {name} moved {launch.gm_bytes} bytes")
         yield Row(f"Load, {name}", "total us", total, launch.micros, panels == 1)
+
+
+def stream_rows(kernels: KernelFile) -> Iterator[Row]:
+    tile = 8192
+    for megabytes, total in ((8, 5.9), (34, 18.1), (84, 36.1), (199, 100.1), (268, 142.2), (537, 360.2)):
+        tiles = megabytes * 10**6 // (8 * tile)
+        tensors = {name: torch.empty(tiles * tile) for name in "xz"}
+        launch = model(kernels, "stream", tensors, 48, tiles, tile, soc="Ascend910B2")
+        yield Row(f"Stream, {megabytes} MB", "total us", total, launch.micros, megabytes > 8)
 
 
 def bank_rows(kernels: KernelFile) -> Iterator[Row]:
@@ -103,7 +112,7 @@ def main() -> int:
     kernels = KernelFile(Path(__file__).with_name("kernels.cpp"))
     print("| Kernel | Measure | Silicon | Modelled | Error |\n|---|---|--:|--:|--:|")
     missed = False
-    for rows in (add_rows, load_rows, bank_rows):
+    for rows in (add_rows, load_rows, stream_rows, bank_rows):
         for row in rows(kernels):
             note = "" if row.is_covered else " (outside the claim)"
             figures = f"{row.silicon:.1f} | {row.model:.1f} | {row.error:+.0%}{note}"

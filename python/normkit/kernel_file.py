@@ -15,7 +15,11 @@ from normkit import aclnn
 
 _INPUT, _OUTPUT, _IN_PLACE, _WORKSPACE, _TILING = range(5)
 _SYSTEM_WORKSPACE_BYTES = 16 << 20
-_FLAGS = ("-std=c++17", "-O1", "-g1", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off")
+# Those of the stand-in toolkit's ASCConfig.cmake, so that a kernel is modelled alike however it is built.
+_FLAGS = (
+    *("-std=c++17", "-O1", "-g1", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("-fno-exceptions", "-fsanitize-coverage=trace-pc"),
+)
 
 
 class _Argument(ctypes.Structure):

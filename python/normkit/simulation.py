@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ class LineCost(NamedTuple):
     calls: int
     micros: float
     bank_conflict_micros: float
+    callers: tuple[str, ...]
+    """The lines that led to ``site``, innermost first. Empty without ``callers=True``."""
 
 
 class Alarm(NamedTuple):
@@ -50,10 +53,10 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch."""
+    """One kernel launch. On a chip that has no cycle model, the Ascend 950, every time is NaN."""
 
     op: str
-    """The CANN operator's type, such as "NkAdaLayerNorm"."""
+    """The CANN operator's type, such as "NkAdaLayerNorm"; or "Contiguous", CANN's copy of a strided input."""
     soc: str
     cores: int
     tiling_key: int
@@ -83,12 +86,14 @@ class Launch:
     @property
     def load(self) -> dict[str, float]:
         """The share of ``core_micros`` for which each unit is busy."""
-        return {unit: min(1.0, busy / (self.core_micros or 1.0)) for unit, busy in self.busy_micros.items()}
+        return {unit: min(busy / (self.core_micros or 1.0), 1.0) for unit, busy in self.busy_micros.items()}
 
     @property
     def bottleneck(self) -> str:
         """The busiest unit; or "launch" if launching takes longer than the kernel, or "latency" if no
         unit is busy for even half of it."""
+        if math.isnan(self.micros):
+            return "unknown"
         load = self.load
         if self.core_micros < self.micros / 2:
             return "launch"
@@ -100,8 +105,22 @@ class Launch:
         return max(load, key=load.__getitem__)
 
 
+def _without_times(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {
+        **dict.fromkeys(("micros", "core_micros", "memory_gb_per_s"), math.nan),
+        "busy_micros": dict.fromkeys(UNITS, math.nan),
+        "lines": [],
+        "events": [],
+    }
+
+
 def _parse_launch(record: dict[str, Any]) -> Launch:
-    lines = (LineCost(site, call, UNITS[pipe], *rest) for site, call, pipe, *rest in record["lines"])
+    if not record.pop("is_timed"):
+        record = _without_times(record)
+    lines = (
+        LineCost(site, call, UNITS[pipe], calls, micros, conflicts, tuple(callers))
+        for site, call, pipe, calls, micros, conflicts, callers in record["lines"]
+    )
     parsed: dict[str, Any] = {
         "busy_micros": {UNITS[unit]: busy for unit, busy in record["busy_micros"].items()},
         "lines": tuple(sorted(lines, key=lambda line: (-line.micros, line))),
@@ -135,6 +154,8 @@ class Run:
         """Write every instruction in Chrome's trace format, which ui.perfetto.dev opens."""
         if not self._settings.get("trace"):
             raise ValueError("no trace was kept: use normkit.simulate(trace=True)")
+        if math.isnan(self.micros):
+            raise ValueError(f"{self.soc} has no cycle model, and so no timeline")
         Path(path).write_text(json.dumps({"traceEvents": list(_trace_events(self.launches))}))
 
 
@@ -228,19 +249,25 @@ def simulate(
     keep_going: bool = False,
     fuse_multiply_add: bool = False,
     constants: Mapping[str, float] | None = None,
+    timed_alone: bool = False,
+    callers: bool = False,
 ) -> Iterator[Run]:
     """Use the "sim" backend on the chip ``soc``, and record each launch. Keep ``backward()`` inside.
 
     ``trace`` keeps every instruction, for `Run.write_trace`. ``auto_sync`` adds the syncs that CANN's
     compiler adds unless told not to. ``keep_going`` lists broken rules in `Launch.alarms` instead of
     raising at the first. ``fuse_multiply_add`` rounds Axpy and its kin once instead of twice.
-    ``constants`` replaces constants of the cycle model by name.
+    ``constants`` replaces constants of the cycle model by name. ``timed_alone`` leaves out the writes that
+    L2 still holds when a launch ends, as a profiler's timing of one kernel does. A training step pays
+    for them. ``callers`` fills `LineCost.callers`, which is slow and needs addr2line.
     """
     switches = {
         "trace": trace,
         "auto_sync": auto_sync,
         "keep_going": keep_going,
         "fuse_multiply_add": fuse_multiply_add,
+        "timed_alone": timed_alone,
+        "callers": callers,
     }
     settings = {name: 1.0 for name, is_on in switches.items() if is_on}
     with record(soc, settings | {name: float(value) for name, value in (constants or {}).items()}) as run:

@@ -136,7 +136,9 @@ function(_ascsim_add_kernels target generated tbe)
         # One library a binary: two that differ in DTYPE_ macros define the same inline functions differently.
         _ascsim_module(kernel_${name} ${name} ${tbe}/kernel/ascsim ${generated}/kernels/${name}.cpp)
         target_include_directories(kernel_${name} PRIVATE ${ASCEND_CANN_PACKAGE_PATH}/include/ascendc)
+        # The coverage hook counts basic blocks for the cycle model. With exceptions, every call would end one.
         target_compile_options(kernel_${name} PRIVATE -O1 -g1 -fno-strict-aliasing -ffp-contract=off
+                               -fno-exceptions -fsanitize-coverage=trace-pc
                                -fmacro-prefix-map=${project_root}/= ${options_${name}})
         add_dependencies(binary kernel_${name})
     endforeach()

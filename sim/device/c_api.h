@@ -13,6 +13,10 @@ const char* ascsim_configure(const char* settings);
 // The launches recorded since the last call, as a JSON array.
 const char* ascsim_take_launches();
 
+// While this is on, a SIGINT reaches the program's handler and also ends this thread's launch with a fault.
+// For one thread only: the one that the handler is going to stop anyway.
+void ascsim_stop_on_interrupt(bool stops);
+
 // The cycle model's constants, as a JSON array of {name, value, source}.
 const char* ascsim_constants();
 

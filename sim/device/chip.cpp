@@ -3,9 +3,10 @@
 #include <cfenv>
 #include <cstdlib>
 #include <limits>
-#include <mutex>
 #include <optional>
+#include <utility>
 
+#include "exclusive_use.h"
 #include "fault.h"
 #include "session.h"
 
@@ -21,9 +22,9 @@ struct Hardware {
     UnifiedBuffer ub;
 };
 
-std::mutex chipMutex;
 std::vector<std::unique_ptr<Hardware>> hardware;
 Core* running = nullptr;
+uint32_t unchargedBlocks = 0;
 
 // Keeping every instruction's call stack would be slow. Launches repeat exactly, so the one that
 // matters is found by running again up to it.
@@ -47,9 +48,14 @@ Core& RunningCore() {
     return *running;
 }
 
+void BeginCall(Core& core) {
+    core.SpendScalar(std::exchange(unchargedBlocks, 0) * core.settings.basic_block_cycles);
+    ExclusiveUse::Poll();
+}
+
 Chip::Chip(const KernelLaunch& kernel, Settings chosen)
     : launch(kernel),
-      model(FindChipModel(kernel.chip->socName)),
+      model(*kernel.chip),
       settings(std::move(chosen)),
       timing(model, settings),
       memory(kernel, timing),
@@ -58,9 +64,9 @@ Chip::Chip(const KernelLaunch& kernel, Settings chosen)
         addresses_.push_back(argument.data);
     }
     // Blocks beyond the physical cores would run in later waves, which is neither modelled nor fast.
-    if (launch.blockDim == 0 || launch.blockDim > model.info.vectorCores) {
-        throw KernelFault(Text("launch: blockDim is ", launch.blockDim, ", and ", model.info.socName,
-                               " has 1 to ", model.info.vectorCores, " vector cores"));
+    if (launch.blockDim == 0 || launch.blockDim > model.vectorCores) {
+        throw KernelFault(Text("launch: blockDim is ", launch.blockDim, ", and ", model.socName, " has 1 to ",
+                               model.vectorCores, " vector cores"));
     }
     for (uint32_t index = 0; index < launch.blockDim; ++index) {
         if (index == hardware.size()) {
@@ -76,6 +82,7 @@ void Chip::RunCore() {
     // A fiber has its own floating-point modes, which start as the caller's and may flush subnormals.
     std::fesetenv(FE_DFL_ENV);
     Core& self = *running;
+    unchargedBlocks = 0;
     self.chip.launch.entry(self.chip.addresses_.data());
     OnCore("", self.site, [](Core& core) { core.Finish(); });
     self.chip.slots_[self.index].status = Status::kDone;
@@ -154,7 +161,7 @@ void Chip::CheckEnd() {
                        Text("not every core waits for the cross-core flag set at ", flag.rounds[0].site));
         }
     }
-    if (const std::string gap = memory.FindUnwrittenOutput(); !gap.empty()) {
+    if (const std::string gap = memory.FindUnwrittenOutput(); !gap.empty() && !settings.timingOnly) {
         AlarmAtEnd(Check::kUnwritten, gap);
     }
 }
@@ -218,19 +225,38 @@ void Chip::AwaitAll(Core& core, int64_t flag, bool orders) {
 }
 
 void RunKernel(const KernelLaunch& launch) {
-    const std::lock_guard lock(chipMutex);
+    std::optional<ExclusiveUse> use;
     std::optional<Chip> chip;
     try {
+        use.emplace();
         chip.emplace(launch, CurrentSettings());
         chip->Run();
     } catch (const std::exception& fault) {
         throw KernelFault(launch.opType + ": " + fault.what() + (chip ? CallersOfUnordered(*chip) : ""));
     }
     if (chip->settings.record) {
-        LogLaunch(chip->report.ToJson(launch, chip->model, chip->settings));
+        LogLaunch(chip->report.ToJson(launch, chip->settings));
     } else {
         chip->report.PrintAlarms(launch.opType);
     }
 }
 
+void RecordCopy(const ChipInfo& chip, uint64_t readBytes, uint64_t writtenBytes) {
+    if (const Settings settings = CurrentSettings(); settings.record) {
+        LogLaunch(CopyToJson(chip, settings, readBytes, writtenBytes));
+    }
+}
+
 }  // namespace ascsim
+
+// Kernels are compiled with -fsanitize-coverage=trace-pc, which calls this in every basic block that is left
+// after inlining and optimising.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" __attribute__((visibility("default"))) void __sanitizer_cov_trace_pc() {
+    using namespace ascsim;
+    // A long loop with no call to Ascend C must be open to interruption too.
+    constexpr uint32_t kMostUncharged = 1U << 24;
+    if (++unchargedBlocks == kMostUncharged) {
+        OnCore(running->call, running->site, [](Core&) {});
+    }
+}

@@ -36,7 +36,7 @@ public:
     [[noreturn]] void Abandon();
 
     const KernelLaunch& launch;
-    const ChipModel& model;
+    const ChipInfo& model;
     const Settings settings;
     MemorySystem timing;
     GlobalMemory memory;
@@ -90,6 +90,9 @@ private:
 
 Core& RunningCore();
 
+// Charges the core for the kernel's own code since its last call.
+void BeginCall(Core& core);
+
 // Every call from a kernel comes through here. A fault leaves by abandoning the core's stack, since an
 // exception could not pass a kernel's destructors.
 template <typename Action>
@@ -98,6 +101,7 @@ auto OnCore(const char* call, const Site& site, Action&& action) {
     core.call = call;
     core.site = site;
     try {
+        BeginCall(core);
         return action(core);
     } catch (const std::exception& fault) {
         core.chip.Fail(fault.what());

@@ -115,7 +115,8 @@ void Pad(Core& core, int64_t address, int64_t bytes, int64_t first, int64_t elem
 }
 
 void RequireClean(Core& core, const Taint* taint, uint32_t bytes) {
-    if (const Taint worst = *std::max_element(taint, taint + bytes); worst != kClean) {
+    if (const Taint worst = *std::max_element(taint, taint + bytes);
+        worst != kClean && !core.settings.timingOnly) {
         Alarm(Check::kUnwritten, Text("the value depends on ", core.chip.origins.Describe(worst)));
     }
 }
@@ -165,6 +166,9 @@ void CopyIn(const LocalRef& dst, const GlobalRef& src, const CopyShape& shape, c
 
         const Stamp stamp = core.Issue(Pipe::kCopyIn, {target, true});
         Transfer(core, stamp, span, src.bypassL2);
+        if (core.settings.timingOnly) {
+            return;
+        }
         for (int64_t burst = 0; burst < span.count; ++burst) {
             const int64_t from = span.offset + burst * span.pitch;
             const int64_t to = target.base + burst * target.repeatStride + left;
@@ -205,6 +209,9 @@ void CopyOut(const GlobalRef& dst, const LocalRef& src, const CopyShape& shape, 
 
         const Stamp stamp = core.Issue(Pipe::kCopyOut, {source, false});
         Transfer(core, stamp, span, dst.bypassL2);
+        if (core.settings.timingOnly) {
+            return;
+        }
         for (int64_t burst = 0; burst < span.count; ++burst) {
             const int64_t from = source.base + burst * pitch;
             const int64_t to = span.offset + burst * span.pitch;

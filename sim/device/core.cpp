@@ -1,5 +1,6 @@
 #include "core.h"
 
+#include "call_stack.h"
 #include "chip.h"
 #include "fault.h"
 
@@ -23,9 +24,9 @@ void Core::RequireValid(const LocalRef& tensor, const Footprint& footprint, cons
                                        " of the Unified Buffer, not a multiple of ", alignment));
     }
     const int64_t end = footprint.End();
-    if (footprint.base < 0 || end > kUnifiedBufferBytes) {
+    if (footprint.base < 0 || end > static_cast<int64_t>(chip.model.unifiedBufferBytes)) {
         Refuse(Check::kBounds, Text(operand, " covers bytes ", footprint.base, " to ", end,
-                                    ", and the Unified Buffer has ", kUnifiedBufferBytes));
+                                    ", and the Unified Buffer has ", chip.model.unifiedBufferBytes));
     }
     if (footprint.base < tensor.begin || end > tensor.end) {
         Alarm(Check::kBounds,
@@ -61,6 +62,7 @@ void Core::CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access) {
 }
 
 Stamp Core::Issue(Pipe pipe, const LocalAccess* accesses, size_t count) {
+    count = settings.timingOnly && !settings.autoSync ? 0 : count;
     for (const LocalAccess* access = accesses; access != accesses + count; ++access) {
         for (int other = 0; other < kPipes; ++other) {
             CheckAgainst(static_cast<Pipe>(other), pipe, *access);
@@ -101,7 +103,8 @@ void Core::Occupy(const Stamp& stamp, double start, double free, double landed, 
     const double ownEnd = std::max(ownStart, landed);
     timeline.Occupy(stamp.pipe, start, free, landed);
     if (settings.record) {
-        LineCost& cost = chip.report.CostOf(stamp);
+        LineCost& cost =
+            chip.report.CostOf(stamp, settings.callers ? CallersOf(stamp.site) : std::vector<std::string>());
         ++cost.calls;
         cost.cycles += ownEnd - ownStart;
         cost.conflictCycles += conflictCycles;

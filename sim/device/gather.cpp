@@ -10,10 +10,6 @@
 namespace ascsim {
 namespace {
 
-// THEORY in docs/cycle-model.md.
-constexpr double kGatherElementsPerCycle = 5;
-constexpr double kGatherMaskRepeatCycles = 2;
-
 void Issue(Core& core, const LocalAccess* accesses, size_t count, double cycles) {
     const double fixed = core.settings.vector_fixed_cycles;
     IssueVector(core, accesses, count, {fixed + cycles, fixed, 0});
@@ -86,7 +82,7 @@ void RunGather(Core& core, const VectorCall& call) {
 
     const LocalAccess accesses[] = {{source, false}, {offsets, false}, {dst, true}};
     Issue(core, accesses, std::size(accesses),
-          static_cast<double>(addresses.size()) / kGatherElementsPerCycle);
+          static_cast<double>(addresses.size()) / core.settings.gather_elements_per_cycle);
     (size == 2 ? Move<uint16_t> : Move<uint32_t>)(core, dst, addresses);
 }
 
@@ -143,7 +139,8 @@ uint64_t RunGatherMask(Core& core, const VectorCall& call, bool isCounter) {
     CheckOverlap(dst, bits, Overlap::kNever, "src1Pattern");
     accesses.push_back({dst, true});
     const int64_t passes = repeats * ((lanes * size + kRepeatBytes - 1) / kRepeatBytes);
-    Issue(core, accesses.data(), accesses.size(), kGatherMaskRepeatCycles * static_cast<double>(passes));
+    Issue(core, accesses.data(), accesses.size(),
+          core.settings.gather_mask_repeat_cycles * static_cast<double>(passes));
     (size == 2 ? Move<uint16_t> : Move<uint32_t>)(core, dst, addresses);
     return addresses.size();
 }

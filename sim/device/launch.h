@@ -8,14 +8,28 @@
 
 namespace ascsim {
 
-// What host tiling may know of a chip.
+// Which instructions a chip has, and how they behave. CANN numbers these 2201 and 3510.
+enum class Architecture { kA2, k950 };
+
+// Everything that tells one chip from another.
 struct ChipInfo {
     const char* socName;      // "Ascend910B1"
     const char* computeUnit;  // "ascend910b", as OpDef::AICore().AddConfig() spells it
+    Architecture architecture;
     uint32_t vectorCores;
-    uint64_t unifiedBufferBytes;  // the true size; CANN reports 256 bytes less to tiling
+    uint64_t unifiedBufferBytes;
+    uint64_t reservedBufferBytes;  // of those, what CANN does not report to tiling
+    int64_t bankGroups;            // of the Unified Buffer, interleaved by 32-byte block
+    int64_t bankSpanBytes;         // a group has one bank in each span of this size
     uint64_t l2Bytes;
     uint64_t systemWorkspaceBytes;
+    double gigahertz;
+    double hbmGbPerSecond;
+    double coreInGbPerSecond;
+    double coreOutGbPerSecond;
+
+    // No cycle costs are public for the 950. Its launches need a clock to order the cores, but report none.
+    bool IsTimed() const { return architecture == Architecture::kA2; }
 };
 
 // Throws std::invalid_argument, listing the known chips, for any other name.
@@ -62,5 +76,8 @@ public:
 // Poisons outputs and workspace, then runs the kernel on every core. Throws KernelFault.
 // Safe to call from several threads.
 void RunKernel(const KernelLaunch& launch);
+
+// Records the launch with which CANN makes a strided input contiguous, in the workspace.
+void RecordCopy(const ChipInfo& chip, uint64_t readBytes, uint64_t writtenBytes);
 
 }  // namespace ascsim

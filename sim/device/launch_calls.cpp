@@ -60,9 +60,8 @@ uintptr_t UserWorkspace(Site site) {
     return OnCore("GetUserWorkspace", site, [](Core& core) {
         const KernelArgument* workspace = core.chip.launch.Workspace();
         const bool exists = workspace != nullptr && workspace->data != nullptr;
-        return exists
-                   ? reinterpret_cast<uintptr_t>(workspace->data) + core.chip.model.info.systemWorkspaceBytes
-                   : 0;
+        return exists ? reinterpret_cast<uintptr_t>(workspace->data) + core.chip.model.systemWorkspaceBytes
+                      : 0;
     });
 }
 

@@ -2,13 +2,23 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 namespace ascsim {
 namespace {
 
 constexpr int64_t kSectorBytes = 128;
 
+double UsableL2Bytes(const ChipInfo& chip, const Settings& settings) {
+    return static_cast<double>(chip.l2Bytes) * settings.l2_usable_share;
+}
+
 }  // namespace
+
+double WriteBackBytes(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes) {
+    const double evictedShare = std::max(0.0, 1 - UsableL2Bytes(chip, settings) / (readBytes + writtenBytes));
+    return writtenBytes * (settings.timedAlone ? evictedShare * settings.write_back_cost : 1);
+}
 
 double Channel::Book(double start, double bytes, double coreRate) {
     totalBytes_ += bytes;
@@ -28,9 +38,10 @@ double Channel::Book(double start, double bytes, double coreRate) {
     return now;
 }
 
-MemorySystem::MemorySystem(const ChipModel& chip, const Settings& settings)
+MemorySystem::MemorySystem(const ChipInfo& chip, const Settings& settings)
     : chip_(chip),
       settings_(settings),
+      l2Bytes_(static_cast<uint64_t>(UsableL2Bytes(chip, settings))),
       hbm_(chip.hbmGbPerSecond * settings.hbm_scale / chip.gigahertz),
       l2_(settings.l2_gb_per_s / chip.gigahertz) {}
 
@@ -62,7 +73,7 @@ bool MemorySystem::TouchL2(size_t region, int64_t offset, int64_t bytes, bool is
     bool isHit = true;
     for (int64_t sector = offset / kSectorBytes; sector * kSectorBytes < end; ++sector) {
         uint32_t& use = lastUse_[region][sector];
-        const bool isResident = use != 0 && now - use / 2 < chip_.info.l2Bytes / 1024;
+        const bool isResident = use != 0 && now - use / 2 < l2Bytes_ / 1024;
         const bool isDirty = isResident && use % 2 != 0;
         isHit = isHit && (isWrite ? isDirty : isResident);
         filledBytes_ += isResident ? 0 : kSectorBytes;
@@ -71,19 +82,36 @@ bool MemorySystem::TouchL2(size_t region, int64_t offset, int64_t bytes, bool is
     return isHit;
 }
 
+// Writes back what later traffic has pushed out of L2, and returns when the room is free.
+double MemorySystem::Evict(double start) {
+    double bytes = 0;
+    while (!heldWrites_.empty() && filledBytes_ - heldWrites_.front().filledBytes >= l2Bytes_) {
+        bytes += heldWrites_.front().bytes;
+        heldWrites_.pop_front();
+    }
+    return hbm_.Book(start, bytes * settings_.write_back_cost, settings_.l2_gb_per_s / chip_.gigahertz);
+}
+
 MemorySystem::Timing MemorySystem::Transfer(const GlobalSpan& span, bool isWrite, bool bypassL2,
                                             double start) {
     double hbmBytes = 0;
     double l2Bytes = 0;
+    double partialWrites = 0;
     for (int64_t burst = 0; burst < span.count; ++burst) {
         const int64_t offset = span.offset + burst * span.pitch;
         const bool isHit = !bypassL2 && TouchL2(span.region, offset, span.bytes, isWrite);
         (isHit ? l2Bytes : hbmBytes) += RequestedBytes(offset, span.bytes);
+        partialWrites += isWrite && (offset | span.bytes) % kBlockBytes != 0 ? 1 : 0;
+    }
+    if (settings_.timedAlone && isWrite && !bypassL2 && hbmBytes > 0) {
+        heldWrites_.push_back({filledBytes_, hbmBytes});
+        l2Bytes += std::exchange(hbmBytes, 0);
     }
     const double coreRate = (isWrite ? chip_.coreOutGbPerSecond : chip_.coreInGbPerSecond) / chip_.gigahertz;
-    const double moved = l2_.Book(hbm_.Book(start, hbmBytes, coreRate), l2Bytes, coreRate);
+    const double moved = l2_.Book(hbm_.Book(Evict(start), hbmBytes, coreRate), l2Bytes, coreRate);
+    const double merged = start + partialWrites * settings_.partial_write_ns * chip_.gigahertz;
     const double readLatency = hbmBytes > 0 ? settings_.read_latency_ns : settings_.l2_read_latency_ns;
-    const double free = std::max(moved, start + settings_.copy_interval_cycles);
+    const double free = std::max({moved, merged, start + settings_.copy_interval_cycles});
     return {free, free + (isWrite ? settings_.write_latency_ns : readLatency) * chip_.gigahertz};
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -43,6 +44,9 @@ private:
     std::vector<Slice> slices_;
 };
 
+// What HBM is charged for the writes of a launch that streams through memory once.
+double WriteBackBytes(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes);
+
 class MemorySystem {
 public:
     struct Timing {
@@ -50,7 +54,7 @@ public:
         double landed;
     };
 
-    MemorySystem(const ChipModel& chip, const Settings& settings);
+    MemorySystem(const ChipInfo& chip, const Settings& settings);
 
     void AddRegion(int64_t bytes);
     Timing Transfer(const GlobalSpan& span, bool isWrite, bool bypassL2, double start);
@@ -59,15 +63,23 @@ public:
 private:
     double RequestedBytes(int64_t offset, int64_t bytes) const;
     bool TouchL2(size_t region, int64_t offset, int64_t bytes, bool isWrite);
+    double Evict(double start);
 
-    const ChipModel& chip_;
+    const ChipInfo& chip_;
     const Settings& settings_;
+    const uint64_t l2Bytes_;  // usable
     Channel hbm_;
     Channel l2_;
     // For each 128-byte sector: twice the KiB that L2 had taken in at its last use, plus 1 if it is dirty.
     std::vector<std::unique_ptr<uint32_t[], void (*)(void*)>> lastUse_;
     std::vector<int64_t> regionBytes_;
     uint64_t filledBytes_ = 0;
+
+    struct HeldWrite {
+        uint64_t filledBytes;  // when it was made
+        double bytes;
+    };
+    std::deque<HeldWrite> heldWrites_;  // oldest first; only when the kernel is timed alone
 };
 
 }  // namespace ascsim

@@ -8,29 +8,39 @@
 namespace ascsim {
 namespace {
 
-constexpr uint64_t kMiB = uint64_t{1} << 20;
+constexpr uint64_t kKiB = 1024;
+constexpr uint64_t kMiB = kKiB * kKiB;
 
-constexpr ChipModel Model(const char* name, const char* unit, uint32_t cores, uint64_t l2MiB,
-                          double gigahertz, double hbm, double in, double out) {
-    return {{name, unit, cores, kUnifiedBufferBytes, l2MiB * kMiB, 16 * kMiB}, gigahertz, hbm, in, out};
+// clang-format off
+constexpr ChipInfo A2(const char* name, const char* unit, uint32_t cores, uint64_t l2MiB, double gigahertz,
+                      double hbm, double in, double out) {
+    return {name, unit, Architecture::kA2, cores, 192 * kKiB, 256, 16, 64 * kKiB, l2MiB * kMiB, 16 * kMiB,
+            gigahertz, hbm, in, out};
+}
+
+// The banks and rates are a 910B1's, and only decide in which order cores take their turns.
+constexpr ChipInfo A950(const char* name, uint32_t cores, double gigahertz) {
+    return {name, "ascend950", Architecture::k950, cores, 248 * kKiB, 0, 16, 64 * kKiB, 128 * kMiB, 16 * kMiB,
+            gigahertz, 1530, 220, 187};
 }
 
 // Cores, L2 and clock: CANN's platform files. One core's rates: msopprof. Memory bandwidth: measured
 // for 910B1 (ADD); for the others assumed, from the 1.6 and 0.8 TB/s that CANN quotes for unnamed chips.
-// clang-format off
-constexpr ChipModel kChips[] = {
-    //    SoC               compute unit    cores L2   GHz   HBM   in   out (GB/s)
-    Model("Ascend910B1",    "ascend910b",   48,   192, 1.85, 1530, 220, 187),
-    Model("Ascend910B2",    "ascend910b",   48,   192, 1.80, 1530, 214, 182),
-    Model("Ascend910B3",    "ascend910b",   40,   192, 1.80, 1600, 214, 182),
-    Model("Ascend910B4",    "ascend910b",   40,    96, 1.50,  800, 195, 177),
-    Model("Ascend910B4-1",  "ascend910b",   40,   168, 1.50,  800, 195, 177),
-    Model("Ascend910_9391", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
-    Model("Ascend910_9392", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
-    Model("Ascend910_9381", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
-    Model("Ascend910_9382", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
-    Model("Ascend910_9372", "ascend910_93", 40,   192, 1.80, 1600, 214, 182),
-    Model("Ascend910_9362", "ascend910_93", 40,   168, 1.50,  800, 195, 177),
+constexpr ChipInfo kChips[] = {
+    // SoC               compute unit    cores L2   GHz   HBM   in   out (GB/s)
+    A2("Ascend910B1",    "ascend910b",   48,   192, 1.85, 1530, 220, 187),
+    A2("Ascend910B2",    "ascend910b",   48,   192, 1.80, 1530, 214, 182),
+    A2("Ascend910B3",    "ascend910b",   40,   192, 1.80, 1600, 214, 182),
+    A2("Ascend910B4",    "ascend910b",   40,    96, 1.50,  800, 195, 177),
+    A2("Ascend910B4-1",  "ascend910b",   40,   168, 1.50,  800, 195, 177),
+    A2("Ascend910_9391", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
+    A2("Ascend910_9392", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
+    A2("Ascend910_9381", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
+    A2("Ascend910_9382", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
+    A2("Ascend910_9372", "ascend910_93", 40,   192, 1.80, 1600, 214, 182),
+    A2("Ascend910_9362", "ascend910_93", 40,   168, 1.50,  800, 195, 177),
+    A950("Ascend950PR_9579", 56, 1.65),
+    A950("Ascend950PR_9599", 72, 1.80),
 };
 
 constexpr std::pair<const char*, double Settings::*> kConstants[] = {
@@ -43,8 +53,11 @@ constexpr std::pair<const char*, bool Settings::*> kSwitches[] = {
     {"auto_sync", &Settings::autoSync},
     {"keep_going", &Settings::keepGoing},
     {"fuse_multiply_add", &Settings::fuseMultiplyAdd},
+    {"timed_alone", &Settings::timedAlone},
+    {"timing_only", &Settings::timingOnly},
     {"record", &Settings::record},
     {"trace", &Settings::trace},
+    {"callers", &Settings::callers},
     {"list_syncs", &Settings::listSyncs},
     {"drop_outright", &Settings::dropOutright},
 };
@@ -84,19 +97,15 @@ void Apply(Settings& settings, const std::string& name, const std::string& value
 
 }  // namespace
 
-const ChipModel& FindChipModel(const std::string& socName) {
+const ChipInfo& FindChip(const std::string& socName) {
     std::string known;
-    for (const ChipModel& chip : kChips) {
-        if (socName == chip.info.socName) {
+    for (const ChipInfo& chip : kChips) {
+        if (socName == chip.socName) {
             return chip;
         }
-        known += std::string(known.empty() ? "" : ", ") + chip.info.socName;
+        known += std::string(known.empty() ? "" : ", ") + chip.socName;
     }
     throw std::invalid_argument("unknown chip '" + socName + "'; the simulator has " + known);
-}
-
-const ChipInfo& FindChip(const std::string& socName) {
-    return FindChipModel(socName).info;
 }
 
 Settings ParseSettings(const std::string& text) {
@@ -109,9 +118,11 @@ Settings ParseSettings(const std::string& text) {
                   equals == std::string::npos ? "" : item.substr(equals + 1));
         }
     }
-    if (settings.hbm_scale < 1e-3 || settings.l2_gb_per_s < 1 || settings.run_ahead_instructions < 1) {
+    if (settings.hbm_scale < 1e-3 || settings.l2_gb_per_s < 1 || settings.run_ahead_instructions < 1 ||
+        settings.gather_elements_per_cycle < 1) {
         throw std::invalid_argument(
-            "hbm_scale must be at least 0.001, and l2_gb_per_s and run_ahead_instructions at least 1");
+            "hbm_scale must be at least 0.001, and l2_gb_per_s, run_ahead_instructions and "
+            "gather_elements_per_cycle at least 1");
     }
     return settings;
 }

@@ -12,7 +12,8 @@ constexpr int64_t kBlockBytes = 32;
 constexpr int64_t kBlocksPerRepeat = 8;
 constexpr int64_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
 constexpr int64_t kUnifiedBufferBytes = 192 * int64_t{1024};
-constexpr int64_t kBankGroups = 16;
+constexpr int64_t kMostUnifiedBufferBytes = 248 * int64_t{1024};  // of any chip
+constexpr int64_t kBankGroups = 16;                               // likewise
 constexpr int kEventIds = 8;
 constexpr uint8_t kPoison = 0xFF;  // a NaN in every floating type
 
@@ -20,22 +21,15 @@ constexpr int64_t RoundUpToBlock(int64_t bytes) {
     return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
 }
 
-struct ChipModel {
-    ChipInfo info;
-    double gigahertz;
-    double hbmGbPerSecond;
-    double coreInGbPerSecond;
-    double coreOutGbPerSecond;
-};
-
-const ChipModel& FindChipModel(const std::string& socName);
-
 // Name, value, source. The sources are spelt out in docs/cycle-model.md.
 // clang-format off
 #define ASCSIM_CONSTANTS(X) \
     X(launch_ns,                    6000, "ADD: task time minus core time is 2.5 to 9.4 us on 48 cores") \
     X(hbm_scale,                       1, "multiplies the chip's memory bandwidth") \
     X(l2_gb_per_s,                  5200, "COPY") \
+    X(l2_usable_share,              0.67, "fitted: SIGMOID from 199 MB up; what a stream fills of L2 before it evicts") \
+    X(write_back_cost,               1.3, "fitted: SIGMOID at 537 MB; memory turns round between reads and writes") \
+    X(partial_write_ns,               50, "fitted: RMSNORM with 2 and 67 columns; a block is read, merged and written") \
     X(read_latency_ns,               290, "fitted: ADD on one core, total time") \
     X(l2_read_latency_ns,            115, "PTO") \
     X(write_latency_ns,              115, "fitted: ADD on one core, copy-out time") \
@@ -58,11 +52,14 @@ const ChipModel& FindChipModel(const std::string& socName);
     X(whole_reduce_repeat_cycles,      7, "PTO") \
     X(whole_reduce_fixed_cycles,      46, "PTO") \
     X(transpose_repeat_cycles,         2, "THEORY") \
+    X(gather_elements_per_cycle,       5, "THEORY") \
+    X(gather_mask_repeat_cycles,       2, "THEORY") \
     X(address_list_cycles,            64, "assumed: two scalar cycles for each address of a TransDataTo5HD") \
+    X(basic_block_cycles,              5, "ADD: about one cycle for each scalar instruction, and five in a block") \
     X(issue_cycles,                    6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
     X(sync_issue_cycles,               2, "ADD: the same") \
     X(scalar_access_cycles,           11, "ADD: 34 cycles for two reads and a write") \
-    X(queue_call_cycles,              10, "assumed") \
+    X(queue_call_cycles,              40, "fitted: RMSNORM, a row at a time") \
     X(run_ahead_instructions,         32, "assumed") \
     X(flag_cycles,                    10, "assumed") \
     X(scalar_flag_cycles,             30, "assumed: each leg of a vector, scalar, vector round trip") \
@@ -77,8 +74,11 @@ struct Settings {
     bool autoSync = false;         // add the syncs that CANN's compiler adds by default
     bool keepGoing = false;        // record alarms instead of failing at the first
     bool fuseMultiplyAdd = false;  // one rounding instead of two; CANN does not say which
+    bool timedAlone = false;       // what L2 still holds at the end is written back after the timing
+    bool timingOnly = false;       // compute and move no data, and so check nothing that depends on it
     bool record = false;
     bool trace = false;
+    bool callers = false;  // tell a line's costs apart by its callers
     bool listSyncs = false;
     std::string droppedSync;    // the name of a sync that is to order nothing
     bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all

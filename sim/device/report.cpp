@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "json.h"
+#include "memory_system.h"
 
 namespace ascsim {
 namespace {
@@ -35,14 +36,12 @@ void Report::PrintAlarms(const std::string& opType) const {
     }
 }
 
-std::string Report::ToJson(const KernelLaunch& launch, const ChipModel& chip,
-                           const Settings& settings) const {
+std::string Report::ToJson(const KernelLaunch& launch, const Settings& settings) const {
+    const ChipInfo& chip = *launch.chip;
     const auto micros = [&](double count) { return count / chip.gigahertz / 1000; };
     Json json;
-    json.Open('{')
-        .Member("op", launch.opType)
-        .Member("soc", chip.info.socName)
-        .Member("cores", launch.blockDim);
+    json.Open('{').Member("op", launch.opType).Member("soc", chip.socName).Member("cores", launch.blockDim);
+    json.Member("is_timed", chip.IsTimed());
     json.Member("tiling_key", launch.tilingKey).Member("instructions", instructions);
     json.Member("micros", micros(cycles) + settings.launch_ns / 1000).Member("core_micros", micros(cycles));
     json.Member("gm_bytes", globalBytes).Member("workspace_bytes", UserWorkspaceBytes(launch));
@@ -53,11 +52,15 @@ std::string Report::ToJson(const KernelLaunch& launch, const ChipModel& chip,
     }
     json.Member("HBM", micros(hbmBusyCycles)).Close('}').Key("lines").Open('[');
     for (const auto& [key, cost] : lines_) {
-        const auto& [line, file, call, pipe] = key;
+        const auto& [line, file, call, pipe, callers] = key;
         json.Open('[').Value(Site(file, line)).Value(call).Value(pipe).Value(cost.calls);
         json.Value(micros(cost.cycles) / launch.blockDim)
-            .Value(micros(cost.conflictCycles) / launch.blockDim);
-        json.Close(']');
+            .Value(micros(cost.conflictCycles) / launch.blockDim)
+            .Open('[');
+        for (const std::string& caller : callers) {
+            json.Value(caller);
+        }
+        json.Close(']').Close(']');
     }
     json.Close(']').Key("alarms").Open('[');
     for (const auto& [key, alarm] : alarms_) {
@@ -73,6 +76,23 @@ std::string Report::ToJson(const KernelLaunch& launch, const ChipModel& chip,
         json.Value(micros(start)).Value(micros(end)).Close(']');
     }
     return json.Close(']').Close('}').String();
+}
+
+// CANN's copy kernels are not simulated. This is the least that one could take: a load and a store that
+// stream at the full rate, however short the runs of adjacent elements are.
+std::string CopyToJson(const ChipInfo& chip, const Settings& settings, uint64_t readBytes,
+                       uint64_t writtenBytes) {
+    const double cyclesPerByte = chip.gigahertz / (chip.hbmGbPerSecond * settings.hbm_scale);
+    const auto written = static_cast<double>(writtenBytes);
+    const auto read = static_cast<double>(readBytes);
+    Report report;
+    report.globalBytes = readBytes + writtenBytes;
+    report.hbmBusyCycles = (read + WriteBackBytes(chip, settings, read, written)) * cyclesPerByte;
+    report.cycles =
+        report.hbmBusyCycles + (settings.read_latency_ns + settings.write_latency_ns) * chip.gigahertz;
+    const KernelArgument workspace{"", ArgumentRole::kWorkspace, nullptr,
+                                   chip.systemWorkspaceBytes + writtenBytes};
+    return report.ToJson({"Contiguous", &chip, nullptr, {workspace}, chip.vectorCores, 0, false}, settings);
 }
 
 }  // namespace ascsim

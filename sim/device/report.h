@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "fault.h"
@@ -34,11 +35,11 @@ public:
     // Counts an alarm that was raised before, so that its message need not be worded again.
     bool RepeatAlarm(Check check, const Site& site, const Site& other);
     void AddAlarm(Check check, const Site& site, const Site& other, const std::string& message);
-    LineCost& CostOf(const Stamp& stamp) {
-        return lines_[{stamp.site.line, stamp.site.file, stamp.call, stamp.pipe}];
+    LineCost& CostOf(const Stamp& stamp, std::vector<std::string> callers) {
+        return lines_[{stamp.site.line, stamp.site.file, stamp.call, stamp.pipe, std::move(callers)}];
     }
     void PrintAlarms(const std::string& opType) const;
-    std::string ToJson(const KernelLaunch& launch, const ChipModel& chip, const Settings& settings) const;
+    std::string ToJson(const KernelLaunch& launch, const Settings& settings) const;
 
     double cycles = 0;
     std::array<double, kPipes> busyCycles = {};  // of the busiest core
@@ -55,8 +56,11 @@ private:
         uint64_t count = 0;
     };
 
-    std::map<std::tuple<int, const char*, const char*, Pipe>, LineCost> lines_;
+    std::map<std::tuple<int, const char*, const char*, Pipe, std::vector<std::string>>, LineCost> lines_;
     std::map<std::tuple<Check, int, int, std::string_view, std::string_view>, AlarmRecord> alarms_;
 };
+
+std::string CopyToJson(const ChipInfo& chip, const Settings& settings, uint64_t readBytes,
+                       uint64_t writtenBytes);
 
 }  // namespace ascsim

@@ -16,6 +16,10 @@ std::string launchLog;
 
 }  // namespace
 
+std::mutex& SessionMutex() {
+    return sessionMutex;
+}
+
 Settings CurrentSettings() {
     const std::lock_guard lock(sessionMutex);
     if (configured) {

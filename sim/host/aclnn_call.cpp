@@ -130,6 +130,15 @@ std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& argu
     return call;
 }
 
+// An expanded axis repeats elements that are stored once.
+uint64_t StoredBytes(const aclTensor& tensor) {
+    uint64_t bytes = tensor.ElementBytes();
+    for (size_t axis = 0; axis < tensor.dims.size(); ++axis) {
+        bytes *= tensor.strides[axis] == 0 ? 1 : tensor.dims[axis];
+    }
+    return bytes;
+}
+
 void Run(aclOpExecutor& call, uint8_t* workspace) {
     Tiling& tiling = call.tiling;
     KernelLaunch launch{
@@ -143,6 +152,7 @@ void Run(aclOpExecutor& call, uint8_t* workspace) {
             if (slot.stagingOffset) {
                 argument.data = workspace + *slot.stagingOffset;
                 Gather(*slot.tensor, argument.data);
+                RecordCopy(*call.chip, StoredBytes(*slot.tensor), argument.bytes);
             }
         }
     }

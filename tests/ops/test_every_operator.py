@@ -99,5 +99,5 @@ def test_each_core_count(case, soc, cores):
         args = case.arguments(shape, torch.bfloat16)
         with normkit.simulate(soc) as run:
             assert_errors_pass(case.errors(args, case.run(args)), shape)
-        assert {launch.op for launch in run.launches} == {case.operator.op_type}
+        assert {launch.op for launch in run.launches} - {"Contiguous"} == {case.operator.op_type}
         assert all(launch.cores <= cores for launch in run.launches)

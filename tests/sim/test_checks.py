@@ -194,7 +194,7 @@ def test_keep_going_lists_alarms_instead_of_raising():
 
 @pytest.mark.parametrize("kernel", ["VectorReadsVector", "ScalarReadsVector", "VectorReadsScalar"])
 def test_auto_sync_adds_what_the_compiler_adds_at_the_same_cost(kernel):
-    with normkit.simulate(auto_sync=True) as run:
+    with normkit.simulate(auto_sync=True, constants={"basic_block_cycles": 0}) as run:
         launch(kernel, repaired=False)
         launch(kernel, repaired=True)
     added, written = run.launches

@@ -25,10 +25,10 @@ def fence(event):
 
 @pytest.fixture
 def cycles(run_program):
-    """What a program takes beyond the kernel's own set-up."""
+    """What a program takes beyond the kernel's own set-up and the code that interprets it."""
 
     def measure(steps, constants=None, **options):
-        with normkit.simulate(constants=constants) as run:
+        with normkit.simulate(constants={"basic_block_cycles": 0} | (constants or {})) as run:
             run_program(steps, floats=4096, **options)
             run_program(steps, floats=4096, **options | {"rounds": 0})
         return (run.launches[0].micros - run.launches[1].micros) * CYCLES_PER_MICRO
@@ -42,7 +42,7 @@ def forward(rows=8, width=256):
 
 def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much():
     table = run_interpreter(ROOT / "benchmarks/calibration/run.py")
-    assert table.count("\n") == 28
+    assert table.count("\n") == 34
     assert table in (ROOT / "docs/cycle-model.md").read_text()
 
 
@@ -109,7 +109,7 @@ def test_memory_does_not_grow_with_the_instruction_count(run_program):
 )
 def test_a_launch_reports_its_chip_and_its_traffic(soc, cores):
     with normkit.simulate(soc) as run:
-        out = forward(rows=960, width=1024)
+        out = forward(rows=4800, width=1024)
     (launch,) = run.launches
     assert (launch.op, launch.soc, launch.cores) == ("NkAdaLayerNorm", soc, cores)
     assert 1 <= launch.gm_bytes / (2 * out.nbytes) < 1.05
@@ -161,7 +161,7 @@ def test_a_trace_must_be_asked_for(tmp_path):
 
 def test_profile_prints_loads_and_writes_a_trace(tmp_path, capsys):
     path = tmp_path / "trace.json"
-    command = ["profile", "ada_layer_norm_grad", "--shape", "2,100,640"]
+    command = ["profile", "ada_layer_norm_grad", "--shape", "1,200,640"]
     assert main([*command, "--trace", str(path)]) == 0
     text = capsys.readouterr().out
     assert main([*command, "--json"]) == 0

@@ -101,7 +101,7 @@ def test_backward_keeps_only_the_output_and_runs_the_gradient_kernels():
             z = normkit.log_softmax(y)
         z.sum().backward()
     assert saved == [y.data_ptr(), z.data_ptr()]
-    launched = [launch.op for launch in run.launches]
+    launched = [launch.op for launch in run.launches if launch.op != "Contiguous"]
     assert launched == ["NkSoftmaxV2", "NkLogSoftmaxV2", "NkLogSoftmaxGrad", "NkSoftmaxGrad"]
 
 

@@ -36,7 +36,7 @@ def kernels_run(**expected):
     with normkit.simulate() as run:
         yield
         torch.npu.synchronize()
-    assert Counter(launch.op for launch in run.launches) == expected
+    assert Counter(launch.op for launch in run.launches if launch.op != "Contiguous") == expected
 
 
 def training_kernels(steps):

@@ -143,6 +143,9 @@ KERNEL(AtomicAddBeforeClear) {
         InitOutput(t.shared, kTile, 0.0F);  // other
         PipeBarrier<PIPE_MTE3>();
     }
+    for (int delay = 0; delay < 20; ++delay) {  // so that the simulator meets the clearing first
+        t.FillA();
+    }
     t.RepairWithSyncAll();
     SetAtomicAdd<float>();
     DataCopy(t.shared, t.a, kTile);  // fault

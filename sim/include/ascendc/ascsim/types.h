@@ -16,7 +16,7 @@
 #define __aicore__
 #define __gm__
 #endif
-#define __global__
+#define __global__ __attribute__((flatten))  // the device compiler inlines every call
 #define __vector__
 #define __ubuf__
 #define GM_ADDR __gm__ uint8_t*
