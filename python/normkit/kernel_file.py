@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from normkit import aclnn
+from normkit.aclnn.sim import launching
 
 _INPUT, _OUTPUT, _IN_PLACE, _WORKSPACE, _TILING = range(5)
 _SYSTEM_WORKSPACE_BYTES = 16 << 20
@@ -96,15 +97,16 @@ class KernelFile:
             _argument("the tiling data", _TILING, tiling_data),
         ]
         self._runtime.ascsim_launch.restype = ctypes.c_char_p
-        fault = self._runtime.ascsim_launch(
-            entry.encode(),
-            getattr(self._library, entry),
-            self._runtime.ascsim_host_soc(),
-            (_Argument * len(arguments))(*arguments),
-            len(arguments),
-            cores,
-            ctypes.c_uint64(tiling_key),
-            ctypes.c_bool(batch_mode),
-        )
+        with launching() as soc:
+            fault = self._runtime.ascsim_launch(
+                entry.encode(),
+                getattr(self._library, entry),
+                soc,
+                (_Argument * len(arguments))(*arguments),
+                len(arguments),
+                cores,
+                ctypes.c_uint64(tiling_key),
+                ctypes.c_bool(batch_mode),
+            )
         if fault:
             raise aclnn.KernelFault(fault.decode())

@@ -1,9 +1,10 @@
 """Run on the simulated chip, and read what each launch would have cost there. All times are modelled."""
 
-import ctypes
+import itertools
 import json
 import math
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normkit import aclnn
+from normkit.aclnn.sim import use_settings
 from normkit.backend import use_backend
+from normkit.choices import Choices
 
 DEFAULT_SOC = "Ascend910B1"
 
@@ -131,6 +134,9 @@ def _parse_launch(record: dict[str, Any]) -> Launch:
     return Launch(**(record | parsed))
 
 
+_log_numbers = itertools.count()
+
+
 class Run:
     """The launches of one `simulate` block."""
 
@@ -138,17 +144,24 @@ class Run:
         self.soc = soc
         self._settings = settings
         self._launches: list[Launch] = []
+        self._log = str(next(_log_numbers))
+        self._thread = threading.get_ident()
 
     @property
     def launches(self) -> list[Launch]:
         """Those so far, in order. A launch that faulted is not among them."""
-        _collect()
+        self._collect()
         return self._launches
 
     @property
     def micros(self) -> float:
         """All launches, one after another."""
         return sum(launch.micros for launch in self.launches)
+
+    def _collect(self) -> None:
+        self._launches += map(
+            _parse_launch, json.loads(aclnn.sim_library().ascsim_take_log(self._log.encode()))
+        )
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Write every instruction in Chrome's trace format, which ui.perfetto.dev opens."""
@@ -190,54 +203,30 @@ def _trace_events(launches: list[Launch]) -> Iterator[dict[str, Any]]:
         now += launch.micros
 
 
-# Process-wide, like the backend switch. An outer block also sees the launches of an inner one.
-_open_runs: list[Run] = []
-
-
-def _call(function: str, *args: bytes | None) -> str | None:
-    entry = getattr(aclnn.sim_library(), function)
-    entry.restype = ctypes.c_char_p
-    text: bytes | None = entry(*args)
-    return None if text is None else text.decode()
-
-
-def _collect() -> None:
-    if _open_runs:
-        launches = [_parse_launch(record) for record in json.loads(_call("ascsim_take_launches") or "")]
-        for run in _open_runs:
-            run._launches += launches
-
-
-def _configure(run: Run | None) -> None:
-    text = None
-    if run is not None:
-        chosen = (f"{name}={value}" for name, value in run._settings.items())
-        text = ",".join([os.environ.get("ASCSIM_SETTINGS", ""), *chosen, "record=1"]).encode()
-    if refusal := _call("ascsim_configure", text):
-        raise ValueError(refusal)
+_runs: Choices[Run] = Choices()
 
 
 def model_constants() -> list[dict[str, Any]]:
     """The cycle model's constants, each with its name, value and source."""
-    constants: list[dict[str, Any]] = json.loads(_call("ascsim_constants") or "")
+    constants: list[dict[str, Any]] = json.loads(aclnn.sim_library().ascsim_constants())
     return constants
 
 
 @contextmanager
 def record(soc: str, settings: Mapping[str, float | str]) -> Iterator[Run]:
     """`simulate` with the simulator's own settings, as ASCSIM_SETTINGS names them."""
-    with use_backend("sim"), aclnn.use_soc(soc):
-        run = Run(soc, settings)
-        _collect()
-        _configure(run)
-        _call("ascsim_take_launches")
-        _open_runs.append(run)
+    run = Run(soc, settings)
+    with use_backend("sim"), aclnn.use_soc(soc), _runs.choose(run):
+        # An outer block also sees the launches of an inner one. Another thread's block does not.
+        logs = " ".join(other._log for other in _runs.open_values() if other._thread == run._thread)
+        chosen = (f"{name}={value}" for name, value in settings.items())
         try:
-            yield run
+            with use_settings(
+                ",".join([os.environ.get("ASCSIM_SETTINGS", ""), *chosen, f"record=1,logs={logs}"])
+            ):
+                yield run
         finally:
-            _collect()
-            _open_runs.remove(run)
-            _configure(_open_runs[-1] if _open_runs else None)
+            run._collect()
 
 
 @contextmanager
@@ -253,6 +242,8 @@ def simulate(
     callers: bool = False,
 ) -> Iterator[Run]:
     """Use the "sim" backend on the chip ``soc``, and record each launch. Keep ``backward()`` inside.
+
+    The block holds for its own thread, and for any thread that has opened none.
 
     ``trace`` keeps every instruction, for `Run.write_trace`. ``auto_sync`` adds the syncs that CANN's
     compiler adds unless told not to. ``keep_going`` lists broken rules in `Launch.alarms` instead of

@@ -13,6 +13,13 @@ const char* ascsim_configure(const char* settings);
 // The launches recorded since the last call, as a JSON array.
 const char* ascsim_take_launches();
 
+// The same for the launches whose setting "logs" has this word.
+const char* ascsim_take_log(const char* name);
+
+// The chip and the settings of this thread's launches, each null for the process's. Returns as
+// ascsim_configure does.
+const char* ascsim_configure_thread(const char* soc, const char* settings);
+
 // While this is on, a SIGINT reaches the program's handler and also ends this thread's launch with a fault.
 // For one thread only: the one that the handler is going to stop anyway.
 void ascsim_stop_on_interrupt(bool stops);

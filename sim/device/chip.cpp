@@ -235,7 +235,7 @@ void RunKernel(const KernelLaunch& launch) {
         throw KernelFault(launch.opType + ": " + fault.what() + (chip ? CallersOfUnordered(*chip) : ""));
     }
     if (chip->settings.record) {
-        LogLaunch(chip->report.ToJson(launch, chip->settings));
+        LogLaunch(chip->settings, chip->report.ToJson(launch, chip->settings));
     } else {
         chip->report.PrintAlarms(launch.opType);
     }
@@ -243,7 +243,7 @@ void RunKernel(const KernelLaunch& launch) {
 
 void RecordCopy(const ChipInfo& chip, uint64_t readBytes, uint64_t writtenBytes) {
     if (const Settings settings = CurrentSettings(); settings.record) {
-        LogLaunch(CopyToJson(chip, settings, readBytes, writtenBytes));
+        LogLaunch(settings, CopyToJson(chip, settings, readBytes, writtenBytes));
     }
 }
 

@@ -35,6 +35,9 @@ struct ChipInfo {
 // Throws std::invalid_argument, listing the known chips, for any other name.
 const ChipInfo& FindChip(const std::string& socName);
 
+// The chip that this thread has chosen for itself, or null.
+const ChipInfo* ThreadChip();
+
 enum class ArgumentRole { kInput, kOutput, kInPlace, kWorkspace, kTiling };
 
 // One kernel argument, and the only global memory that the kernel may reach through it.

@@ -74,8 +74,8 @@ double ParseNumber(const std::string& name, const std::string& text) {
 }
 
 void Apply(Settings& settings, const std::string& name, const std::string& value) {
-    if (name == "drop_sync") {
-        settings.droppedSync = value;
+    if (name == "drop_sync" || name == "logs") {
+        (name == "logs" ? settings.logs : settings.droppedSync) = value;
         return;
     }
     std::string known;

@@ -80,6 +80,7 @@ struct Settings {
     bool trace = false;
     bool callers = false;  // tell a line's costs apart by its callers
     bool listSyncs = false;
+    std::string logs;           // the names, between spaces, under which launches are recorded
     std::string droppedSync;    // the name of a sync that is to order nothing
     bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all
 };

@@ -1,8 +1,10 @@
 #include "session.h"
 
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <sstream>
 
 #include "c_api.h"
 #include "json.h"
@@ -12,36 +14,20 @@ namespace {
 
 std::mutex sessionMutex;
 std::optional<Settings> configured;
-std::string launchLog;
+std::map<std::string, std::string> logs;
 
-}  // namespace
+thread_local std::optional<Settings> threadSettings;
+thread_local const ChipInfo* threadChip = nullptr;
 
-std::mutex& SessionMutex() {
-    return sessionMutex;
+std::optional<Settings> ParseUnlessNull(const char* text) {
+    return text == nullptr ? std::nullopt : std::optional(ParseSettings(text));
 }
 
-Settings CurrentSettings() {
-    const std::lock_guard lock(sessionMutex);
-    if (configured) {
-        return *configured;
-    }
-    const char* text = std::getenv("ASCSIM_SETTINGS");
-    return ParseSettings(text == nullptr ? "" : text);
-}
-
-void LogLaunch(std::string json) {
-    const std::lock_guard lock(sessionMutex);
-    launchLog = launchLog.empty() ? std::move(json) : std::move(launchLog) + "," + json;
-}
-
-}  // namespace ascsim
-
-const char* ascsim_configure(const char* settings) {
+template <typename Action>
+const char* RefusalOf(Action&& action) {
     thread_local std::string error;
     try {
-        const std::lock_guard lock(ascsim::sessionMutex);
-        ascsim::configured =
-            settings == nullptr ? std::nullopt : std::optional(ascsim::ParseSettings(settings));
+        action();
         return nullptr;
     } catch (const std::invalid_argument& refusal) {
         error = refusal.what();
@@ -49,12 +35,65 @@ const char* ascsim_configure(const char* settings) {
     }
 }
 
-const char* ascsim_take_launches() {
+}  // namespace
+
+std::mutex& SessionMutex() {
+    return sessionMutex;
+}
+
+const ChipInfo* ThreadChip() {
+    return threadChip;
+}
+
+Settings CurrentSettings() {
+    const std::lock_guard lock(sessionMutex);
+    if (const auto& chosen = threadSettings ? threadSettings : configured) {
+        return *chosen;
+    }
+    const char* text = std::getenv("ASCSIM_SETTINGS");
+    return ParseSettings(text == nullptr ? "" : text);
+}
+
+void LogLaunch(const Settings& settings, const std::string& json) {
+    const std::lock_guard lock(sessionMutex);
+    std::istringstream names(settings.logs);
+    do {
+        std::string name;
+        names >> name;
+        std::string& log = logs[name];
+        log += (log.empty() ? "" : ",") + json;
+    } while (!names.eof());
+}
+
+}  // namespace ascsim
+
+const char* ascsim_configure(const char* settings) {
+    using namespace ascsim;
+    return RefusalOf([&] {
+        const std::lock_guard lock(sessionMutex);
+        configured = ParseUnlessNull(settings);
+    });
+}
+
+const char* ascsim_configure_thread(const char* soc, const char* settings) {
+    using namespace ascsim;
+    return RefusalOf([&] {
+        const ChipInfo* chip = soc == nullptr ? nullptr : &FindChip(soc);
+        threadSettings = ParseUnlessNull(settings);
+        threadChip = chip;
+    });
+}
+
+const char* ascsim_take_log(const char* name) {
     thread_local std::string taken;
     const std::lock_guard lock(ascsim::sessionMutex);
-    taken = "[" + ascsim::launchLog + "]";
-    ascsim::launchLog = std::string();
+    const auto log = ascsim::logs.extract(name);
+    taken = "[" + (log ? log.mapped() : "") + "]";
     return taken.c_str();
+}
+
+const char* ascsim_take_launches() {
+    return ascsim_take_log("");
 }
 
 const char* ascsim_constants() {

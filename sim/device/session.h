@@ -8,9 +8,9 @@
 
 namespace ascsim {
 
-// The settings given to ascsim_configure, or else those in the environment's ASCSIM_SETTINGS.
+// This thread's settings, or else those given to ascsim_configure, or else the environment's ASCSIM_SETTINGS.
 Settings CurrentSettings();
-void LogLaunch(std::string json);
+void LogLaunch(const Settings& settings, const std::string& json);
 
 // Guards both, and so must be held across a fork.
 std::mutex& SessionMutex();

@@ -119,7 +119,7 @@ std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& argu
     auto call = std::make_unique<aclOpExecutor>();
     call->opType = opType;
     call->slots = MakeSlots(op.schema, arguments);
-    call->chip = &SelectedChip();
+    call->chip = ThreadChip() != nullptr ? ThreadChip() : &SelectedChip();
     const std::string& binary = FindBinary(op, node, *call->chip);
     if (WritesAnything(call->slots)) {
         call->tiling = RunTiling(op, node, *call->chip);

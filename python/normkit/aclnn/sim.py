@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -14,6 +16,7 @@ from normkit._startup import NATIVE, SIM_VENDOR
 from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import RUNTIME_ERROR, AclnnError, KernelFault, error_for
 from normkit.aclnn.package import Attr, Package
+from normkit.choices import Choices
 
 TOOLKIT = NATIVE / "toolkit"
 """The stand-in toolkit: the ASCEND_HOME_PATH with which any op project builds for the simulator."""
@@ -27,6 +30,8 @@ def sim_library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(TOOLKIT / "lib64/libascsim.so"), mode=ctypes.RTLD_LOCAL)
     for name in ("take_errors", "soc", "op_defs", "prototypes"):
         getattr(library, "ascsim_host_" + name).restype = ctypes.c_char_p
+    for name in ("configure", "configure_thread", "take_log", "constants"):
+        getattr(library, "ascsim_" + name).restype = ctypes.c_char_p
     return library
 
 
@@ -71,17 +76,65 @@ def sim_package(op_type: str) -> Package:
     return _packages[op_type]
 
 
+_socs: Choices[bytes] = Choices()
+_settings: Choices[bytes] = Choices()
+
+
+@cache
+def _default_soc() -> bytes:
+    return bytes(sim_library().ascsim_host_soc())
+
+
+# Threads that Python does not run, such as the virtual NPU's, get the newest block's choices.
+_socs.listeners.append(
+    lambda: sim_library().ascsim_host_select_soc([_default_soc(), *_socs.open_values()][-1])
+)
+_settings.listeners.append(lambda: sim_library().ascsim_configure([None, *_settings.open_values()][-1]))
+
+
+def _check(soc: bytes | None, settings: bytes | None) -> None:
+    if refusal := sim_library().ascsim_configure_thread(soc, settings):
+        raise ValueError(refusal.decode(errors="replace"))
+    sim_library().ascsim_configure_thread(None, None)
+
+
 @contextmanager
 def use_soc(name: str) -> Iterator[None]:
-    """Simulate this chip, such as "Ascend910B3", in the whole process. The default is Ascend910B1."""
-    library = sim_library()
-    previous = library.ascsim_host_soc()
-    if library.ascsim_host_select_soc(name.encode()) != 0:
-        raise ValueError(_take_errors())
-    try:
+    """Simulate this chip, such as "Ascend910B3", on this thread and on any that has not chosen one itself.
+
+    The default is Ascend910B1.
+    """
+    _check(name.encode(), None)
+    with _socs.choose(name.encode()):
         yield
+
+
+@contextmanager
+def use_settings(text: str) -> Iterator[None]:
+    """Likewise for the simulator's settings, written as in ASCSIM_SETTINGS."""
+    _check(None, text.encode())
+    with _settings.choose(text.encode()):
+        yield
+
+
+@contextmanager
+def launching() -> Iterator[bytes]:
+    """Give this thread's choices to the launches of the block, and let Ctrl-C stop them. Yields the chip."""
+    library, soc = sim_library(), _socs.current()
+    # Python handles signals only between calls. A program with a handler of its own may want to go on.
+    stops = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    try:
+        library.ascsim_configure_thread(soc, _settings.current())
+        if stops:
+            library.ascsim_stop_on_interrupt(True)
+        yield soc or library.ascsim_host_soc()
     finally:
-        library.ascsim_host_select_soc(previous)
+        if stops:
+            library.ascsim_stop_on_interrupt(False)
+        library.ascsim_configure_thread(None, None)
 
 
 def run_on_sim(
@@ -97,4 +150,5 @@ def run_on_sim(
             raise ValueError(f"the simulator takes CPU tensors, got one on {tensor.device}")
     package = sim_package(op_type)
     launcher = CtypesLauncher(sim_library(), lambda: 0, sim_error)
-    launcher(package, op_type, inputs, attrs, outputs, torch.device("cpu"))
+    with launching():
+        launcher(package, op_type, inputs, attrs, outputs, torch.device("cpu"))
