@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normkit.accuracy import Error
 from normkit.benchmark import memory
-from normkit.benchmark.timing import time_interleaved
+from normkit.benchmark.timing import time_interleaved, time_on_device
 from normkit.cases.case import Args, Case, Sampler, Step, as_leaf, judge, on_cpu_as
 
 Row = dict[str, Any]
@@ -68,6 +68,10 @@ def measure(case: Case, args: Args, *, rounds: int, compiled: bool, small_pages:
     }
     if small_pages:
         contenders["small_pages"] = mock.patch.dict(os.environ, NORMKIT_HUGE_PAGES="0")(contenders["normkit"])
-    timings = time_interleaved(contenders, rounds, torch.get_device_module(x.device).synchronize)
+    if x.is_cpu:
+        timings = time_interleaved(contenders, rounds)
+    else:
+        timings, on_host = time_on_device(contenders, rounds, x.device)
+        row["host_times"] = {name: asdict(timing) for name, timing in on_host.items()}
     row["times"] = {name: asdict(timing) for name, timing in timings.items()}
     return row

@@ -1,4 +1,4 @@
-"""Wall-clock timing that treats its contenders alike."""
+"""Timing that treats its contenders alike."""
 
 import ctypes
 import math
@@ -9,8 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
+
 # A sample shorter than this is mostly the clock's and the scheduler's noise, so it repeats the call.
 _LEAST_SAMPLE_SECONDS = 0.005
+# More than the L2 cache of any supported NPU.
+_FILLER_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,50 @@ def sample_interleaved(
         name: math.ceil(_LEAST_SAMPLE_SECONDS / min(sample(name, 1), sample(name, 1))) for name in contenders
     }
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    shuffler = random.Random(0)
-    for _ in range(rounds):
-        for name in shuffler.sample(list(contenders), len(contenders)):
-            samples[name].append(sample(name, calls[name]))
+    for name in _turns(list(contenders), rounds):
+        samples[name].append(sample(name, calls[name]))
     return samples
+
+
+def _turns(names: list[str], rounds: int) -> list[str]:
+    shuffler = random.Random(0)
+    return [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
+
+
+def time_on_device(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
+) -> tuple[dict[str, Timing], dict[str, Timing]]:
+    """Each contender's time on the device, between two events, and the host's time to issue it.
+
+    Events around a call that the host issues slowly would time the host. So the device is first given a
+    buffer to clear, for twice as long as the host needs. That also empties its cache of the operands.
+    """
+    module = torch.get_device_module(device)
+    filler = torch.empty(_FILLER_BYTES // 4, device=device)
+
+    def sample(run: Callable[[], object], fills: int) -> tuple[float, float]:
+        start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+        for _ in range(fills):
+            filler.zero_()
+        start.record()
+        began = time.perf_counter()
+        run()
+        host_seconds = time.perf_counter() - began
+        end.record()
+        module.synchronize()
+        return start.elapsed_time(end) / 1e3, host_seconds
+
+    # The first of each two calls warms up.
+    fill_seconds = min(sample(filler.zero_, 1)[0] for _ in range(2))
+    fills = {
+        name: math.ceil(2 * min(sample(run, 0)[1] for _ in range(2)) / fill_seconds)
+        for name, run in contenders.items()
+    }
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    for name in _turns(list(contenders), rounds):
+        samples[name].append(sample(contenders[name], fills[name]))
+    on_device = {name: _summarise([pair[0] for pair in pairs]) for name, pairs in samples.items()}
+    return on_device, {name: _summarise([pair[1] for pair in pairs]) for name, pairs in samples.items()}
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, float, float]:
