@@ -25,7 +25,7 @@ target_link_libraries(ascsim PRIVATE
     -Wl,--whole-archive ascsim_device -Wl,--no-whole-archive Threads::Threads ${CMAKE_DL_LIBS})
 
 # The same under CANN's names, for a process that has no CANN: torch_npu on the virtual NPU, or a C program.
-ascsim_library(ascendcl acl/devices.cpp acl/memory.cpp acl/streams.cpp acl/stubs.cpp)
+ascsim_library(ascendcl acl/core_limits.cpp acl/devices.cpp acl/memory.cpp acl/streams.cpp acl/stubs.cpp)
 ascsim_library(nnopbase acl/nnopbase.cpp host/acl_meta.cpp)
 target_link_libraries(ascendcl PRIVATE ascsim)
 target_link_libraries(nnopbase PRIVATE ascsim)

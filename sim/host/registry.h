@@ -41,6 +41,6 @@ TilingLayouts RegisteredTilingLayouts();
 // Any name is accepted, so that a chip for which nothing was built can be tried.
 void SelectSoc(const std::string& socName);
 ASCSIM_HOST_API const char* SelectedSoc();
-const ChipInfo& SelectedChip();
+ASCSIM_HOST_API const ChipInfo& SelectedChip();
 
 }  // namespace ascsim::host
