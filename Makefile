@@ -4,19 +4,30 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+# The builds and tests below run make themselves, and count their own jobs.
+unexport MAKEFLAGS
+MAKE_ALL_OF = $(MAKE) --no-print-directory --keep-going
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Idle OpenMP threads would spin on the cores that the other worker needs.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q
+WORKERS = -n 2 --dist loadfile --no-loadscope-reorder
 
 CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -name _native -prune -o \
                          \( -name '*.cpp' -o -name '*.h' \) -print)
 
-.PHONY: run test lint mutation slow sanitize install-check format build installer clean
+.PHONY: run test pytest lint nightly mutation slow fresh-draws sanitize install-check other-versions format \
+        build libraries installer clean
 
 run: build  ## forward and backward at Flux's size, on the simulator and the CPU
 	$(BIN)/python examples/flux_forward_backward.py
 
-test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+test:  ## what CI runs
+	@$(MAKE_ALL_OF) --jobs=3 lint pytest
 
-lint: build
+pytest: libraries $(VENV)/.installed
+	$(PYTEST) $(WORKERS) --durations=10
+
+lint: libraries $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -24,14 +35,23 @@ lint: build
 	$(BIN)/python cmake/tidy.py
 	$(BIN)/python sim/lint/device_language.py op_kernel examples/own_kernel/op_kernel
 
+nightly:  ## what is slow and seldom fails
+	@$(MAKE_ALL_OF) slow fresh-draws mutation sanitize install-check other-versions
+
 mutation: build  ## drop each sync of the kernels in turn; the simulator must notice
 	$(BIN)/python tests/sim/mutate_syncs.py
 
-slow: build  ## inputs of many gigabytes, and the wide random sweeps; needs 24 GiB
-	$(BIN)/python -m pytest -m slow -q --ignore tests/stress/test_install.py
+slow: build  ## inputs of many gigabytes, the wide random sweeps and the long shell samples; needs 24 GiB
+	$(PYTEST) -m slow --ignore tests/stress/test_install.py
+
+fresh-draws: build  ## the property tests, with more examples and new seeds
+	$(PYTEST) $(WORKERS) -m 'hypothesis and not slow' --hypothesis-profile nightly
 
 install-check: build  ## a wheel, an sdist and a git URL, each into a new environment; needs PyPI
-	$(BIN)/python -m pytest -m slow -q tests/stress/test_install.py
+	$(PYTEST) -m slow tests/stress/test_install.py
+
+other-versions: build  ## the operator and patching tests on older torch and torch_npu; needs PyPI
+	tests/install/other_versions.sh
 
 sanitize: $(VENV)/.installed  ## the native code under AddressSanitizer and UBSan
 	tests/stress/sanitize.sh
@@ -41,7 +61,9 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-build: $(VENV)/.installed
+build: libraries $(VENV)/.installed
+
+libraries: $(VENV)/.build-tools  ## what `pip install` compiles; it needs no torch
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 installer:  ## the .run package for C and GE users; needs a CANN toolkit
@@ -50,8 +72,12 @@ installer:  ## the .run package for C and GE users; needs a CANN toolkit
 clean:
 	rm -rf build dist python/normkit/_native
 
-$(VENV)/.installed: requirements-dev.txt cmake/no_npu_autoload.pth
+$(VENV)/.build-tools: requirements-dev.txt cmake/no_npu_autoload.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	cp cmake/no_npu_autoload.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt
+	$(PIP_INSTALL) --constraint requirements-dev.txt cmake setuptools
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.build-tools
+	$(PIP_INSTALL) -r requirements-dev.txt
 	touch $@

@@ -1,9 +1,19 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import normkit
 from normkit.backend import BACKENDS
+
+TESTS = Path(__file__).resolve().parent
+# The folders whose files start processes or compilers, the slowest first.
+SLOW_FOLDERS = ("npu", "distributed", "docs", "patching", "toolkit", "cli", "cpu", "install")
+
+# The native call path is compiled once for all the tests, and never into the user's cache.
+os.environ.setdefault("NORMKIT_CACHE_DIR", str(TESTS.parent / "build/launcher"))
 
 # The ordinary suite makes the same draws every time. `--hypothesis-profile nightly` makes more, and new ones.
 settings.register_profile(
@@ -17,6 +27,12 @@ settings.register_profile(
 )
 settings.register_profile("nightly", settings.get_profile("seeded"), derandomize=False, max_examples=250)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no worker is left alone with one at the end."""
+    places = {TESTS / folder: place for place, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent, len(places)))
 
 
 @pytest.fixture(autouse=True)

@@ -18,8 +18,6 @@ RESULTS = "scenario results: "
 def virtual_environment(soc=None, devices=None, **variables):
     environment = virtual.environment(soc, devices)
     environment["PYTHONPATH"] = ":".join(filter(None, [str(TESTS), environment.get("PYTHONPATH")]))
-    # Compiled once for all the tests, and never into the user's cache.
-    environment["NORMKIT_CACHE_DIR"] = str(TESTS.parent / "build/launcher")
     return {**environment, "NORMKIT_STRICT": "1", **variables}
 
 

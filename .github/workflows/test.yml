@@ -23,8 +23,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements-dev.txt
-      - name: Install what cross-compiles and emulates the NEON kernels
-        run: |
-          sudo apt-get update -qq
-          sudo apt-get install -y -qq --no-install-recommends g++-aarch64-linux-gnu qemu-user
-      - run: make test
+      - run: .ci/run

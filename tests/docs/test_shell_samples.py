@@ -10,7 +10,6 @@ from manual import PAGES, ROOT, blocks_of, pages_where
 from normkit.aclnn import TOOLKIT
 from normkit.cli import build_parser
 from support import environment_with_dev_programs
-from virtual_npu import virtual_environment
 
 # How a line starts, and what covers it instead.
 NOT_RUN = {
@@ -54,7 +53,6 @@ def test_shell_samples_run(script, tmp_path):
         if entry.name != "build":
             (tmp_path / entry.name).symlink_to(entry)
     environment = environment_with_dev_programs()
-    environment["NORMKIT_CACHE_DIR"] = virtual_environment()["NORMKIT_CACHE_DIR"]
     if "make installer" in script:
         environment |= {"ASCEND_HOME_PATH": str(TOOLKIT), "LD_LIBRARY_PATH": str(TOOLKIT / "lib64")}
         script = script.replace("build/installer/", f"{ROOT}/build/installer/")
