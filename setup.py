@@ -104,6 +104,10 @@ class BuildNative(build_ext):
         shutil.rmtree(native, ignore_errors=True)
         stale = [name for part in left_out for name in PARTS[part]]
         shutil.copytree(STAGED, native, ignore=lambda folder, _: stale if Path(folder) == STAGED else [])
+        # The native call path is compiled on the user's host, against these.
+        (native / "include").mkdir()
+        for header in (*ROOT.glob("op_graph/*.h"), *ROOT.glob("op_cpu/normkit_cpu.h")):
+            shutil.copy2(header, native / "include")
         # pip shows nothing of a build that succeeds, so the reasons go where `normkit info` finds them.
         (native / "left_out.json").write_text(json.dumps(left_out))
 

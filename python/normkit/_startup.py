@@ -47,7 +47,7 @@ def _find_vendor() -> Path | None:
     )
 
 
-def _show_to_cann(vendor: Path | None) -> bool:
+def show_to_cann(vendor: Path | None) -> bool:
     """CANN reads its package path once, at its first operator. Returns whether that may have happened."""
     if vendor is None or vendor in _listed_vendors():
         return False
@@ -81,6 +81,6 @@ def _require_torch() -> None:
 
 
 NPU_VENDOR = _find_vendor()
-SHOWN_LATE = _show_to_cann(NPU_VENDOR)
+SHOWN_LATE = show_to_cann(NPU_VENDOR)
 _import_torch()
 _require_torch()

@@ -4,13 +4,18 @@ import json
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from normkit import cpu
+from normkit.backend import BACKENDS
 from normkit.benchmark import timing
-from normkit.cli import main
+from normkit.cases import CASES, DTYPES
+from normkit.cli import bench, common, main, options
+from normkit.simulation import DEFAULT_SOC
+from support import run_interpreter
 
 SMALL = ["--shape", "2,8,64", "--dtype", "bf16"]
 # The warm allocator would stay on for the rest of the test process.
@@ -64,7 +69,23 @@ def test_verify_fails_on_a_wrong_result(run_json, spoil_cpu_kernel, capsys, valu
     argv = ["verify", "ada_layer_norm/plain", "--backend", "cpu", *SMALL]
     assert not run_json(*argv, status=1)["passed"]
     assert main(argv) == 1
-    assert "FAILED ada_layer_norm/plain on cpu bf16 2x8x64: out is off by" in capsys.readouterr().out
+    *_, failure, verdict = capsys.readouterr().out.splitlines()
+    assert failure.startswith("FAILED ada_layer_norm/plain on cpu bf16 2x8x64: out is off by")
+    assert verdict == "FAILED: 1 of 1 checks, on cpu"
+
+
+def test_verify_does_not_show_rounding_as_a_near_miss_and_ends_with_a_verdict(capsys):
+    assert main(["verify", "ada_layer_norm/plain", "--backend=cpu", "--backend=sim", *SMALL]) == 0
+    *_, on_cpu, on_sim, verdict = capsys.readouterr().out.splitlines()
+    for row in (on_cpu, on_sim):
+        assert int(row.split()[3].rstrip("%")) < 10
+    assert verdict == "PASSED: all 2 checks, on cpu, sim"
+
+
+def test_verify_passes_over_what_the_install_left_out(run_json, monkeypatch):
+    monkeypatch.setattr("normkit.aclnn.sim_status", lambda: "not built")
+    monkeypatch.setattr("normkit._startup.left_out", {"sim": "the compiler was too old"}.get)
+    assert run_json("verify", "ada_layer_norm/plain", *SMALL)["skipped"]["sim"] == "the compiler was too old"
 
 
 def test_verify_fails_without_the_simulator(run_json, monkeypatch):
@@ -101,7 +122,7 @@ def test_bench_prints_tables_from_the_command_line():
     assert all(
         text in done.stdout for text in ("warm allocator", "vs eager", "not NPU timings", "modelled us")
     )
-    assert "cpu 1/1: ada_layer_norm/affine" in done.stderr
+    assert "1/1: ada_layer_norm/affine 2x8x64 bf16 on cpu" in done.stderr
 
 
 def test_bench_does_not_time_a_wrong_result(run_json, spoil_cpu_kernel):
@@ -109,6 +130,61 @@ def test_bench_does_not_time_a_wrong_result(run_json, spoil_cpu_kernel):
     (row,) = run_json("bench", "ada_layer_norm/plain", "--backend", "cpu", *QUICK, status=1)["cpu"]
     assert row["wrong"] == ["out", "x.grad"]
     assert "times" not in row
+
+
+def test_plain_bench_is_a_headline_set_and_json_is_everything():
+    def jobs(*argv):
+        return list(bench._jobs(options.build_parser().parse_args(["bench", *argv]), "cpu"))
+
+    assert [job.case for job in jobs()] == [case for case in CASES if case.step]
+    assert {job.dtype for job in jobs()} == {"bf16"}
+    assert jobs("--all") == jobs("--json")
+    assert len(jobs("--all")) > 3 * len(jobs())
+
+
+def test_bench_prints_each_row_before_it_starts_the_next(monkeypatch, capsys):
+    seen, run_job = [], bench._run_job
+    monkeypatch.setattr(bench, "_run_job", lambda *args: seen.append(capsys.readouterr()) or run_job(*args))
+    assert main(["bench", "ada_layer_norm/plain", "--backend=cpu", "--dtype=fp32", *QUICK]) == 0
+    assert "fp32" in seen[1].out
+    assert " s left" in seen[1].err
+
+
+def test_the_time_left_goes_by_the_sizes_of_the_jobs(monkeypatch, capsys):
+    clock = iter([0, 10, 100])
+    monkeypatch.setattr(common, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = common.Progress([1, 9, 3])
+    for name in "abc":
+        progress.start(name)
+    assert capsys.readouterr().err.splitlines() == [
+        "1/3: a",
+        "2/3: b, about 2 min left",
+        "3/3: c, about 30 s left",
+    ]
+
+
+def test_device_time_leaves_out_a_slow_host(monkeypatch):
+    """On an imitated device, which runs each task once it has been issued and the one before it is done."""
+    now = SimpleNamespace(host=0.0, device=0.0)
+
+    def issue(host_seconds, device_seconds):
+        now.host += host_seconds
+        now.device = max(now.device, now.host) + device_seconds
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.at = max(now.device, now.host)
+
+        def elapsed_time(self, end):
+            return (end.at - self.at) * 1e3
+
+    device = SimpleNamespace(Event=Event, synchronize=lambda: setattr(now, "host", max(now.host, now.device)))
+    filler = SimpleNamespace(zero_=lambda: issue(5e-6, 170e-6))
+    imitation = SimpleNamespace(get_device_module=lambda _: device, empty=lambda *_, **__: filler)
+    monkeypatch.setattr(timing, "torch", imitation)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.host))
+    on_device, on_host = timing.time_on_device({"call": lambda: issue(900e-6, 46e-6)}, 3, "npu")
+    assert (on_device["call"].millis, on_host["call"].millis) == pytest.approx((0.046, 0.9))
 
 
 def test_timing_gives_medians_of_interleaved_rounds(monkeypatch):
@@ -142,6 +218,12 @@ def test_paired_ratios_have_the_sign_tests_interval(rounds, low, high):
         (["bench", "ada_layer_norm/fast", *QUICK], "choose from ada_layer_norm/plain,"),
         (["verify", "--backend", "npu"], "the npu backend cannot run: no device"),
         (["bench", "--backend", "sim", "--soc", "Ascend9", *QUICK], "Ascend9"),
+        (["verify", "--soc", "Ascend9"], "Ascend9"),
+        (["report", "--output", "/no/such/folder/report.md"], "cannot write /no/such/folder/report.md"),
+        *(
+            ([command, "ada_layer_norm/plain", "--shape", "1000000,1000000,3072", *rest], "not enough memory")
+            for command, *rest in (["verify"], ["profile"], ["bench", "--allocator=default"])
+        ),
     ],
 )
 def test_impossible_requests_get_one_line(argv, message, capsys, monkeypatch):
@@ -150,8 +232,23 @@ def test_impossible_requests_get_one_line(argv, message, capsys, monkeypatch):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("option", [["--shape", "2,x"], ["--shape", "0,4"], ["--rounds", "0"]])
+@pytest.mark.parametrize(
+    "option",
+    [["--shape", "2,x"], ["--shape", "0,4"], ["--shape", "9999999999,9999999999"], ["--rounds", "0"]],
+)
 def test_bad_options_are_refused(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *option])
     assert f"got '{option[1]}'" in capsys.readouterr().err
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, _normkit_command; sys.modules['torch'] = None; _normkit_command.main()"
+    assert "headline set" in " ".join(run_interpreter("-c", code, "bench", "--help").split())
+
+
+def test_the_options_offer_what_the_package_has():
+    """They cannot import it."""
+    assert tuple(DTYPES) == options.DTYPES
+    assert options.SOCS[0] == DEFAULT_SOC
+    options.build_parser().parse_args(["verify", *(f"--backend={name}" for name in BACKENDS)])

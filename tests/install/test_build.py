@@ -105,7 +105,7 @@ def test_the_npu_package_survives_an_old_compiler_and_a_retry_keeps_finished_ker
     assert "compiling First" not in printed
     assert "compiling Second" in printed
     assert "going on without the cpu backend" in printed
-    assert sorted(path.name for path in native.iterdir()) == ["left_out.json", "npu"]
+    assert sorted(path.name for path in native.iterdir()) == ["include", "left_out.json", "npu"]
     assert _cann.built_with(native / "npu/vendors/normkit") == "9.0.0"
     monkeypatch.setattr(_startup, "NATIVE", native)
     assert _startup.left_out("npu") is None

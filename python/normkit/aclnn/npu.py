@@ -84,9 +84,9 @@ def show_package() -> str | None:
     """Lists the package for CANN again, just before its first use. Returns why CANN may have missed it."""
     vendor = _startup.NPU_VENDOR
     if _startup.SHOWN_LATE:
-        _startup._show_to_cann(vendor)
+        _startup.show_to_cann(vendor)
         return "CANN had started before normkit was imported"
-    if _startup._show_to_cann(vendor):
+    if _startup.show_to_cann(vendor):
         return f"{_startup.PACKAGE_PATH} was overwritten after normkit was imported"
     return None
 

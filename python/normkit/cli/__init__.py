@@ -1,48 +1,36 @@
-"""The `normkit` command.
+"""The `normkit` command. Each subcommand in options.py has a module here, with ``run(args) -> int``."""
 
-Each subcommand is a module of this package with ``add_arguments(parser)`` and ``run(args) -> int``.
-The first line of its docstring is its help.
-"""
-
-import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
-import normkit
+import torch
 
-COMMANDS = (
-    "info",
-    "verify",
-    "bench",
-    "run",
-    "profile",
-)
+from normkit.cli.options import build_parser
+
+__all__ = ["UsageError", "build_parser", "is_out_of_memory", "main"]
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="normkit", description=normkit.__doc__)
-    parser.add_argument("--version", action="version", version=f"normkit {normkit.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"normkit.cli.{name}")
-        description = module.__doc__ or name
-        command = commands.add_parser(name, help=description.splitlines()[0], description=description)
-        module.add_arguments(command)
-        command.set_defaults(run_command=module.run)
-    return parser
+class UsageError(Exception):
+    """A request that cannot be met. It is shown as one line, without a traceback."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        return int(args.run_command(args))
+        return int(importlib.import_module(f"normkit.cli.{args.command}").run(args))
     except UsageError as error:
-        print(f"normkit {args.command}: {error}", file=sys.stderr)
-        return 2
+        reason = str(error)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        reason = "there is not enough memory for this shape; choose a smaller one with --shape"
     except KeyboardInterrupt:
         return 130
-
-
-class UsageError(Exception):
-    """A request that cannot be met. It is shown as one line, without a traceback."""
+    print(f"normkit {args.command}: {reason}", file=sys.stderr)
+    return 2

@@ -1,17 +1,11 @@
-"""Time the operators against PyTorch on a CPU or an NPU, or model them on the simulated chip.
-
-Each result is checked against float64 before it is timed, and a wrong one makes the exit status 1.
-The default backend is the NPU if there is one, else the CPU. The CPU's default cases are those with
-SIMD kernels, timed forward plus backward through autograd; their floor is x.clone() plus x + dy.
---backend sim gives modelled NPU times; their floor is one launch plus the operands' bytes at the
-model's memory bandwidth.
-"""
+"""normkit bench: chooses the cases, and prints each result as it comes."""
 
 import argparse
+import math
 from collections.abc import Iterator
 from statistics import geometric_mean
+from typing import Any, NamedTuple
 
-import normkit
 from normkit.backend import backend_status
 from normkit.benchmark.measured import Row, measure
 from normkit.benchmark.modelled import model
@@ -19,68 +13,61 @@ from normkit.benchmark.timing import keep_freed_memory
 from normkit.cases import DTYPES, Case
 from normkit.cli import UsageError, common
 from normkit.cli.info import describe_machine
+from normkit.cli.options import SOCS
 
-SOCS = ("Ascend910B1", "Ascend910B3")
 _PEERS = {"eager": "vs eager", "compile": "vs compile", "small_pages": "vs small pages"}
+_MEMORY = ("peak MB", "eager's peak", "saved MB", "eager saves")
+_MODELLED = ("chip", "launches", "modelled us", "of floor", "traffic", "workspace MB", "bound by")
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
+class Job(NamedTuple):
+    case: Case
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def label(self) -> list[str]:
+        return [self.case.name, common.shape_text(self.shape), self.dtype]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_case_options(parser, ("npu", "cpu", "sim"))
-    parser.add_argument("--soc", action="append", help=f"simulated chip (default: {' and '.join(SOCS)})")
-    parser.add_argument("--rounds", type=_positive, default=15, help="samples of each (default: %(default)s)")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, slow to start")
-    parser.add_argument(
-        "--allocator",
-        choices=("warm", "default"),
-        default="warm",
-        help="warm (the default) makes glibc keep freed memory, so that page faults do not hide the kernels",
-    )
-    common.add_json_option(parser)
+def _is_headline(args: argparse.Namespace) -> bool:
+    return not (args.cases or args.all or args.json)
 
 
-def _jobs(args: argparse.Namespace, backend: str) -> Iterator[tuple[Case, tuple[int, ...], str]]:
+def _jobs(args: argparse.Namespace, backend: str) -> Iterator[Job]:
     cases = common.chosen_cases(args.cases)
-    if backend == "cpu" and not args.cases:
+    headline = _is_headline(args)
+    if (backend == "cpu" and not args.cases) or (headline and backend == "npu"):
         cases = [case for case in cases if case.step]
+    elif headline:
+        cases = common.first_variants(cases)
     for case in cases:
         shapes = case.step.shapes if case.step and backend != "sim" else case.bench_shapes
         if case.name in args.cases and not shapes:
             shapes = common.chosen_cases([case.operator.name])[0].bench_shapes[:1]
-        for shape in (args.shape or shapes) if shapes else ():
-            for dtype in args.dtype or case.bench_dtypes:
-                yield case, shape, dtype
+        chosen = slice(1 if headline else None)
+        for shape in (args.shape or shapes[chosen]) if shapes else ():
+            for dtype in args.dtype or case.bench_dtypes[chosen]:
+                yield Job(case, shape, dtype)
 
 
-def _run_backend(args: argparse.Namespace, backend: str) -> list[Row]:
-    jobs = list(_jobs(args, backend))
-    rows = []
-    for number, (case, shape, dtype) in enumerate(jobs, 1):
-        common.show_progress(
-            f"{backend} {number}/{len(jobs)}: {case.name} {dtype} {common.shape_text(shape)}"
-        )
-        operands = case.arguments(shape, DTYPES[dtype], common.device_of(backend))
-        if backend == "sim":
-            results = [model(case, operands, soc) for soc in args.soc or SOCS]
-        else:
-            on_cpu = backend == "cpu"
-            compiled, small_pages = on_cpu and not args.no_compile, on_cpu and args.allocator == "default"
-            with common.on_backend(backend):
-                results = [
-                    measure(case, operands, rounds=args.rounds, compiled=compiled, small_pages=small_pages)
-                ]
-        rows += [{"case": case.name, "shape": shape, "dtype": dtype, **result} for result in results]
-    common.show_progress("")
-    return rows
+def _extra_peers(args: argparse.Namespace, backend: str) -> dict[str, bool]:
+    return {
+        "compiled": backend == "cpu" and not args.no_compile and not _is_headline(args),
+        "small_pages": backend == "cpu" and args.allocator == "default",
+    }
 
 
-def _label(row: Row) -> list[str]:
-    return [row["case"], common.shape_text(row["shape"]), row["dtype"]]
+def _run_job(args: argparse.Namespace, backend: str, job: Job) -> list[Row]:
+    operands = job.case.arguments(job.shape, DTYPES[job.dtype], common.device_of(backend))
+    if backend == "sim":
+        results = [
+            model(job.case, operands, soc) for soc in args.soc or SOCS[: 1 if _is_headline(args) else 2]
+        ]
+    else:
+        with common.on_backend(backend):
+            results = [measure(job.case, operands, rounds=args.rounds, **_extra_peers(args, backend))]
+    return [{"case": job.case.name, "shape": job.shape, "dtype": job.dtype, **result} for result in results]
 
 
 def _ratios(row: Row) -> dict[str, float]:
@@ -89,71 +76,106 @@ def _ratios(row: Row) -> dict[str, float]:
     return ratios | ({"of floor": millis["normkit"] / millis["floor"]} if "floor" in millis else {})
 
 
-def _print_measured(rows: list[Row]) -> None:
-    ratios = [_ratios(row) for row in rows]
-    titles = [title for title in (*_PEERS.values(), "of floor") if any(title in ratio for ratio in ratios)]
-    table = []
-    for row, ratio in zip(rows, ratios, strict=True):
-        ours = row["times"]["normkit"]
-        sizes = [
-            " / ".join(f"{size / 1e6:.1f}" for size in row.get(key, {}).values())
-            for key in ("peak_bytes", "saved_bytes")
-        ]
-        passes = "fwd+bwd" if row["through"] == "autograd" else "op"
-        cells = [f"{ratio[title]:.2f}x" if title in ratio else "" for title in titles]
-        table.append([*_label(row), passes, f"{ours['millis']:.3f}", f"{ours['spread']:.0%}", *cells, *sizes])
-    means = [f"{geometric_mean(ratio[title] for ratio in ratios if title in ratio):.2f}x" for title in titles]
-    table.append(["geometric mean", "", "", "", "", "", *means, "", ""])
-    header = ["case", "shape", "dtype", "timed", "median ms", "spread", *titles]
-    common.print_table([*header, "peak MB / eager", "saved MB / eager"], table)
+def _columns(args: argparse.Namespace, backend: str) -> list[str]:
+    if backend == "sim":
+        return list(_MODELLED)
+    if backend == "npu":
+        return ["timed", "device us", "spread", "vs eager", "of floor", "host us", "eager's host", *_MEMORY]
+    extra = _extra_peers(args, backend)
+    peers = ["vs eager", *["vs compile"] * extra["compiled"], *["vs small pages"] * extra["small_pages"]]
+    return ["timed", "median ms", "spread", *peers, "of floor", *_MEMORY]
 
 
-def _print_modelled(rows: list[Row]) -> None:
-    table = [
-        [
-            *_label(row),
-            row["soc"],
-            str(row["launches"]),
-            f"{row['micros']:.1f}",
-            f"{row['micros'] / row['floor_micros']:.2f}x",
-            f"{row['gm_bytes'] / row['unavoidable_bytes']:.2f}x",
-            f"{row['workspace_bytes'] / 1e6:.2f}",
-            row["bottleneck"],
-        ]
-        for row in rows
-    ]
-    header = ["case", "shape", "dtype", "chip", "launches", "modelled us", "of floor", "traffic"]
-    common.print_table([*header, "workspace MB", "bound by"], table)
+def _measured_cells(row: Row) -> dict[str, str]:
+    ours = row["times"]["normkit"]
+    sizes = [size for key in ("peak_bytes", "saved_bytes") for size in row.get(key, {}).values()]
+    host = row.get("host_times", {})
+    return {
+        "timed": "fwd+bwd" if row["through"] == "autograd" else "op",
+        "median ms": f"{ours['millis']:.3f}",
+        "device us": f"{ours['millis'] * 1e3:.1f}",
+        "spread": f"{ours['spread']:.0%}",
+        **{title: f"{ratio:.2f}x" for title, ratio in _ratios(row).items()},
+        **{title: f"{size / 1e6:.1f}" for title, size in zip(_MEMORY, sizes, strict=False)},
+        **{
+            title: f"{host[name]['millis'] * 1e3:.1f}"
+            for name, title in (("normkit", "host us"), ("eager", "eager's host"))
+            if host
+        },
+    }
+
+
+def _modelled_cells(row: Row) -> dict[str, str]:
+    cells = (
+        row["soc"],
+        str(row["launches"]),
+        f"{row['micros']:.1f}",
+        f"{row['micros'] / row['floor_micros']:.2f}x",
+        f"{row['gm_bytes'] / row['unavoidable_bytes']:.2f}x",
+        f"{row['workspace_bytes'] / 1e6:.2f}",
+        row["bottleneck"],
+    )
+    return dict(zip(_MODELLED, cells, strict=True))
+
+
+def _mean_cells(rows: list[Row]) -> dict[str, str]:
+    ratios = [_ratios(row) for row in rows if "times" in row]
+    titles = {title for ratio in ratios for title in ratio}
+    return {title: f"{geometric_mean(r[title] for r in ratios if title in r):.2f}x" for title in titles}
+
+
+def _title(backend: str, machine: dict[str, Any], allocator: str) -> str:
+    return {
+        "cpu": f"Measured on {machine['cpu']}, {machine['instruction_set']}, {machine['threads']} threads, "
+        f"torch {machine['torch']}, {allocator} allocator",
+        "npu": f"Measured on {machine['npu']}, torch_npu {machine['torch_npu']}",
+        "sim": "Modelled by the simulator; these are not NPU timings",
+    }[backend]
+
+
+def _run_backend(args: argparse.Namespace, backend: str, machine: dict[str, Any]) -> list[Row]:
+    jobs, columns = list(_jobs(args, backend)), _columns(args, backend)
+    table = None
+    if not args.json:
+        print(_title(backend, machine, args.allocator))
+        widest = ["geometric mean", "", "", SOCS[0] if backend == "sim" else "fwd+bwd"]
+        table = common.Table(["case", "shape", "dtype", *columns], [widest, *(job.label for job in jobs)])
+
+    def show(label: list[str], cells: dict[str, str]) -> None:
+        if table:
+            table.add([*label, *(cells.get(column, "") for column in columns)])
+
+    progress = common.Progress([math.prod(job.shape) for job in jobs])
+    rows: list[Row] = []
+    for job in jobs:
+        progress.start(f"{' '.join(job.label)} on {backend}")
+        for row in _run_job(args, backend, job):
+            rows.append(row)
+            if row["wrong"]:
+                show(job.label, {columns[0]: f"WRONG, so not timed: {', '.join(row['wrong'])}"})
+            else:
+                show(job.label, _modelled_cells(row) if backend == "sim" else _measured_cells(row))
+    if means := _mean_cells(rows):
+        show(["geometric mean", "", ""], means)
+    common.show_progress("")
+    return rows
 
 
 def run(args: argparse.Namespace) -> int:
     backends = args.backend or ["cpu" if backend_status("npu") else "npu"]
     for backend in backends:
         common.require_backend(backend)
+    for soc in args.soc or ():
+        common.require_chip(soc)
     if args.allocator == "warm" and not keep_freed_memory() and "cpu" in backends:
         raise UsageError("this C library cannot be told to keep freed memory; pass --allocator default")
     try:
         machine = describe_machine()
-        for soc in args.soc or ():  # Refuse an unknown chip before any work is done.
-            with normkit.simulate(soc):
-                pass
-        results = {backend: _run_backend(args, backend) for backend in backends}
+        results = {backend: _run_backend(args, backend, machine) for backend in backends}
     except ValueError as error:
         raise UsageError(str(error)) from error
-    wrong = [(backend, row) for backend, rows in results.items() for row in rows if row["wrong"]]
     if args.json:
         common.print_json({"machine": machine, "allocator": args.allocator, "rounds": args.rounds, **results})
-        return 1 if wrong else 0
-    titles = {
-        "cpu": f"Measured on {machine['cpu']}, {machine['instruction_set']}, {machine['threads']} threads, "
-        f"torch {machine['torch']}, {args.allocator} allocator",
-        "npu": f"Measured on {machine['npu']}, torch_npu {machine['torch_npu']}",
-        "sim": "Modelled by the simulator; these are not NPU timings",
-    }
-    for backend, rows in results.items():
-        if right := [row for row in rows if not row["wrong"]]:
-            print(titles[backend])
-            (_print_modelled if backend == "sim" else _print_measured)(right)
-    for backend, row in wrong:
-        print(f"WRONG, so not timed: {' '.join(_label(row))} on {backend}: {', '.join(row['wrong'])}")
-    return 1 if wrong else 0
+    elif _is_headline(args):
+        print("This was the headline set. Name an operator for all its shapes and dtypes, or pass --all.")
+    return 1 if any(row["wrong"] for rows in results.values() for row in rows) else 0

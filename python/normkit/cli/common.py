@@ -1,43 +1,40 @@
-"""Options and output that the subcommands share."""
+"""Helpers and output that the subcommands share."""
 
-import argparse
 import json
 import math
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import zip_longest
 from typing import Any
 
+from normkit.aclnn import use_soc
 from normkit.backend import backend_status, use_backend
-from normkit.cases import DTYPES, Case, select_cases
+from normkit.cases import Case, select_cases
 from normkit.cli import UsageError
-
-
-def parse_shape(text: str) -> tuple[int, ...]:
-    try:
-        shape = tuple(int(size) for size in text.strip("[]").replace("x", ",").split(","))
-    except ValueError:
-        shape = ()
-    if len(shape) < 2 or len(shape) > 8 or min(shape) < 1:
-        raise argparse.ArgumentTypeError(f"expected 2 to 8 positive sizes such as 1,4608,3072, got {text!r}")
-    return shape
-
-
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def add_case_options(parser: argparse.ArgumentParser, backends: Sequence[str]) -> None:
-    """Options that narrow a run. Each may be repeated, and is None when absent."""
-    parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
-    parser.add_argument("--backend", action="append", choices=backends, help="may be repeated")
-    parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="may be repeated")
-    parser.add_argument("--shape", action="append", type=parse_shape, help="x's shape, such as 1,4608,3072")
 
 
 def chosen_cases(names: Sequence[str]) -> list[Case]:
     try:
         return select_cases(names)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def first_variants(cases: Sequence[Case]) -> list[Case]:
+    first: dict[str, Case] = {}
+    for case in cases:
+        first.setdefault(case.operator.name, case)
+    return list(first.values())
+
+
+def require_chip(soc: str) -> None:
+    """Refuses a chip that the simulator does not have, before any work is done."""
+    require_backend("sim")
+    try:
+        with use_soc(soc):
+            pass
     except ValueError as error:
         raise UsageError(str(error)) from error
 
@@ -68,10 +65,40 @@ def show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+class Progress:
+    """Shows each job as it starts, and the time left at the pace so far."""
+
+    def __init__(self, sizes: Sequence[float]) -> None:
+        self._sizes = sizes
+        self._started = 0
+        self._since = time.monotonic()
+
+    def start(self, name: str) -> None:
+        done, to_do = sum(self._sizes[: self._started]), sum(self._sizes[self._started :])
+        self._started += 1
+        left = ""
+        if done:
+            seconds = (time.monotonic() - self._since) * to_do / done
+            left = f", about {seconds / 60:.0f} min left" if seconds > 90 else f", about {seconds:.0f} s left"
+        show_progress(f"{self._started}/{len(self._sizes)}: {name}{left}")
+
+
+class Table:
+    """Prints each row at once. The columns fit the header and `examples`, which may be partial rows."""
+
+    def __init__(self, header: Sequence[str], examples: Sequence[Sequence[str]]) -> None:
+        self._widths = [max(map(len, column)) for column in zip_longest(header, *examples, fillvalue="")]
+        self.add(header)
+
+    def add(self, row: Sequence[str]) -> None:
+        show_progress("")
+        print("  ".join(map(str.ljust, row, self._widths)).rstrip(), flush=True)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    table = Table(header, rows)
+    for row in rows:
+        table.add(row)
 
 
 def print_json(document: Any) -> None:

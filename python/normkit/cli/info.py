@@ -1,4 +1,4 @@
-"""Show versions, this machine, and which backends can run."""
+"""normkit info: versions, this machine, and which backends can run."""
 
 import argparse
 import os
@@ -10,16 +10,13 @@ from typing import Any
 import torch
 
 import normkit
+from normkit import _cann, _startup
 from normkit.aclnn import npu_name
 from normkit.backend import BACKENDS, backend_status, current_backend
 from normkit.cli import UsageError
-from normkit.cli.common import add_json_option, print_json
+from normkit.cli.common import print_json
 from normkit.cpu import library
 from normkit.ops import OPERATORS
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_json_option(parser)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -30,6 +27,8 @@ def describe_machine() -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": torch.__version__,
         "torch_npu": _installed_version("torch-npu"),
+        "cann": _cann.version_in_use(),
+        "kernels_built_with": _startup.NPU_VENDOR and _cann.built_with(_startup.NPU_VENDOR),
         "cann_home": os.environ.get("ASCEND_HOME_PATH"),
         "npu": None if backend_status("npu") else npu_name(),
         "cpu": _processor_name(),

@@ -1,44 +1,15 @@
-"""Model an operator on the simulated chip: its time, each pipe's load and the bottleneck.
-
-Every time is modelled; none is an NPU's. With --trace, open the file at ui.perfetto.dev.
-"""
+"""normkit profile: an operator's modelled time, each pipe's load and the bottleneck."""
 
 import argparse
+import math
 from dataclasses import fields
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from normkit import simulation
 from normkit.cases import DTYPES, Case, unavoidable_bytes
 from normkit.cli import UsageError, common
 from normkit.simulation import Launch
-
-
-def _parse_constant(text: str) -> tuple[str, float]:
-    name, _, value = text.partition("=")
-    try:
-        return name, float(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"expected NAME=NUMBER such as sync_all_ns=2000, got {text!r}"
-        ) from None
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "cases", nargs="*", metavar="OP[/VARIANT]", help="default: ada_layer_norm and its gradient"
-    )
-    parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="default: bf16")
-    parser.add_argument("--shape", action="append", type=common.parse_shape, help="x's, such as 1,4608,3072")
-    parser.add_argument("--soc", default=simulation.DEFAULT_SOC, help="default: %(default)s")
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="write a timeline for Perfetto")
-    parser.add_argument("--lines", type=int, default=8, metavar="N", help="show the N costliest source lines")
-    parser.add_argument(
-        "--set", action="append", type=_parse_constant, metavar="NAME=NUMBER", help="change a model constant"
-    )
-    parser.add_argument("--constants", action="store_true", help="list the model's constants and stop")
-    common.add_json_option(parser)
 
 
 def _cases(names: list[str]) -> list[Case]:
@@ -98,6 +69,8 @@ def _profile(args: argparse.Namespace, cases: list[Case], recording: simulation.
             operands = case.arguments(shape, DTYPES[dtype])
             seen = len(recording.launches)
             least_bytes = unavoidable_bytes(operands, case.run(operands))
+            if math.isnan(recording.micros):
+                raise UsageError(f"{args.soc} has no cycle model, so there is no time to report")
             for launch in recording.launches[seen:]:
                 results.append({"case": case.name, "dtype": dtype, "shape": shape, **_as_json(launch)})
                 if not args.json:
