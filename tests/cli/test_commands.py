@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -252,3 +253,10 @@ def test_the_options_offer_what_the_package_has():
     assert tuple(DTYPES) == options.DTYPES
     assert options.SOCS[0] == DEFAULT_SOC
     options.build_parser().parse_args(["verify", *(f"--backend={name}" for name in BACKENDS)])
+
+
+def test_profile_names_the_lines_that_call_the_helpers(capsys):
+    assert main(["profile", "softmax_v2", "--shape=64,640", "--timed-alone"]) == 0
+    copies = [row for row in capsys.readouterr().out.splitlines() if "DataCopyPad" in row]
+    assert copies
+    assert all(re.fullmatch(r"global_array\.h:\d+ .*  \w+\.h:\d+ < \w+\.(h|cpp):\d+", row) for row in copies)

@@ -152,6 +152,11 @@ def _profile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", type=_constant, metavar="NAME=NUMBER", help="change a model constant"
     )
+    parser.add_argument(
+        "--timed-alone",
+        action="store_true",
+        help="leave out the writes that L2 still holds at the end, as a profiler's timing of one kernel does",
+    )
     parser.add_argument("--constants", action="store_true", help="list the model's constants and stop")
     _add_json(parser)
 

@@ -9,12 +9,18 @@ from typing import Any
 from normkit import simulation
 from normkit.cases import DTYPES, Case, unavoidable_bytes
 from normkit.cli import UsageError, common
-from normkit.simulation import Launch
+from normkit.simulation import Launch, LineCost
 
 
 def _cases(names: list[str]) -> list[Case]:
     """An operator's name alone stands for its first variant."""
     return [common.chosen_cases([name])[0] for name in names or ("ada_layer_norm", "ada_layer_norm_grad")]
+
+
+def _called_from(line: LineCost) -> str:
+    """The nearest callers, one for each file: most calls are made by a helper that many lines share."""
+    nearest = {site.partition(":")[0]: site for site in reversed((line.site, *line.callers))}
+    return " < ".join([site for site in line.callers if site in nearest.values() and site != line.site][:2])
 
 
 def _print_launch(title: str, launch: Launch, least_bytes: int, lines: int) -> None:
@@ -39,12 +45,14 @@ def _print_launch(title: str, launch: Launch, least_bytes: int, lines: int) -> N
             str(line.calls),
             f"{line.micros:.2f}",
             f"{line.bank_conflict_micros:.2f}",
+            _called_from(line),
         )
         for line in launch.lines[: max(lines, 0)]
     ]
     if costs:
         print()
-        common.print_table(("line", "call", "pipe", "calls", "us a core", "of it bank conflicts"), costs)
+        header = ("line", "call", "pipe", "calls", "us a core", "of it bank conflicts", "called from")
+        common.print_table(header, costs)
     print()
 
 
@@ -90,7 +98,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"cannot write {args.trace}: {args.trace.parent} is not a directory")
     try:
         with simulation.simulate(
-            args.soc, trace=bool(args.trace), constants=dict(args.set or ())
+            args.soc,
+            trace=bool(args.trace),
+            constants=dict(args.set or ()),
+            timed_alone=args.timed_alone,
+            callers=args.lines > 0,
         ) as recording:
             results = _profile(args, cases, recording)
         if args.trace:

@@ -41,7 +41,7 @@ def _modelled_micros(case: Case, shape: tuple[int, ...], dtype: torch.dtype) -> 
         return None
     operands = case.arguments(shape, dtype)
     try:
-        with simulate(torch.get_device_module("npu").get_device_name()) as run:
+        with simulate(torch.get_device_module("npu").get_device_name(), timed_alone=True) as run:
             case.run(operands)
     except ValueError:
         return None
