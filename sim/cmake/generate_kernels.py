@@ -50,7 +50,7 @@ def entry_source(op: OpDef, kernel: Path, macros: dict[str, str]) -> str:
     addresses = ", ".join(f"addresses[{index}]" for index in range(len(operands(op)) + 2))
     return (
         "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        + op["tiling_source"]
+        + str(op["tiling_source"])
         + f'#include "{kernel}"  // NOLINT\n\n'
         + 'extern "C" __attribute__((visibility("default")))\n'
         + "void ascsim_kernel_entry(uint8_t* const* addresses) {  // NOLINT\n"

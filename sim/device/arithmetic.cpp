@@ -169,6 +169,14 @@ void AddIntegers(uint8_t* sum, const uint8_t* addend, int64_t count) {
     }
 }
 
+template <typename Word, Word kExponent>
+void Flush(const uint8_t* from, uint8_t* to, int64_t count) {
+    constexpr auto kSign = static_cast<Word>(Word{1} << (8 * sizeof(Word) - 1));
+    const auto* words = reinterpret_cast<const Word*>(from);
+    std::transform(words, words + count, reinterpret_cast<Word*>(to),
+                   [](Word bits) -> Word { return (bits & kExponent) == 0 ? bits & kSign : bits; });
+}
+
 std::vector<float> spares[4];
 
 }  // namespace
@@ -208,6 +216,11 @@ void Compute(const VectorCall& call, const PackedLanes& lanes, bool fuseMultiply
             Narrow(Type::kHalf, operands.out, lanes.result, lanes.count);
         }
     }
+}
+
+uint8_t* FlushSubnormals(Element element, const uint8_t* from, uint8_t* to, int64_t count) {
+    (element.type == Type::kHalf ? Flush<uint16_t, 0x7C00> : Flush<uint32_t, 0x7F800000>)(from, to, count);
+    return to;
 }
 
 void AddInPlace(Element element, uint8_t* sum, const uint8_t* addend, int64_t count) {

@@ -32,6 +32,8 @@ T Smaller(T a, T b) {
 }
 
 void Compute(const VectorCall& call, const PackedLanes& lanes, bool fuseMultiplyAdd);
+// Copies half or float lanes to `to`, which may be `from`, with each subnormal a zero of its sign.
+uint8_t* FlushSubnormals(Element element, const uint8_t* from, uint8_t* to, int64_t count);
 void AddInPlace(Element element, uint8_t* sum, const uint8_t* addend, int64_t count);
 
 }  // namespace ascsim

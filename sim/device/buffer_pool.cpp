@@ -8,6 +8,10 @@ namespace {
 
 constexpr size_t kMostBuffers = 64;
 
+int64_t Capacity() {
+    return static_cast<int64_t>(RunningCore().chip.model.unifiedBufferBytes);
+}
+
 template <typename Action>
 auto OnQueue(const char* call, const Site& site, Action&& action) {
     return OnCore(call, site, [&](Core& core) {
@@ -70,9 +74,9 @@ int BufferPool::AddBuffer(int64_t bytes, State state) {
         Alarm(Check::kField, Text("len is ", bytes, ", but a buffer must have at least one byte"));
     }
     bytes = RoundUpToBlock(std::max<int64_t>(bytes, 0));
-    if (top_ + bytes > kUnifiedBufferBytes) {
-        Refuse(Check::kBounds, Text("the buffers need ", top_ + bytes, " bytes, and the Unified Buffer has ",
-                                    kUnifiedBufferBytes));
+    if (top_ + bytes > Capacity()) {
+        Refuse(Check::kBounds,
+               Text("the buffers need ", top_ + bytes, " bytes, and the Unified Buffer has ", Capacity()));
     }
     if (buffers_.size() == kMostBuffers) {
         Refuse(Check::kQueue, Text("a kernel may have at most ", kMostBuffers, " buffers"));
@@ -104,11 +108,11 @@ LocalRef BufferPool::AddScratch(int64_t bytes) {
 }
 
 LocalRef BufferPool::Unclaimed() const {
-    constexpr int64_t kEnd = kUnifiedBufferBytes - 128;  // CANN keeps a message slot at the top
-    if (top_ >= kEnd) {
+    const int64_t end = Capacity() - 128;  // CANN keeps a message slot at the top
+    if (top_ >= end) {
         Refuse(Check::kBounds, "TPipe's buffers leave no room in the Unified Buffer for its scratch");
     }
-    return {top_, top_, kEnd, LocalRef::kNoBuffer, generation_};
+    return {top_, top_, end, LocalRef::kNoBuffer, generation_};
 }
 
 BufferPool::Queue& BufferPool::Find(QueueRef ref) {

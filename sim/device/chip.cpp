@@ -58,7 +58,7 @@ Chip::Chip(const KernelLaunch& kernel, Settings chosen)
       model(*kernel.chip),
       settings(std::move(chosen)),
       timing(model, settings),
-      memory(kernel, timing),
+      memory(kernel, timing, !settings.timingOnly),
       scalarCaches(memory) {
     for (const KernelArgument& argument : launch.arguments) {
         addresses_.push_back(argument.data);

@@ -19,6 +19,11 @@ bool ReadsDst(Op op) {
     return op == Op::kMulAddDst || op == Op::kFusedMulAdd || op == Op::kAxpy;
 }
 
+// On the 950 these take a subnormal for zero, and give zero for one.
+bool FlushesOn950(Op op) {
+    return op == Op::kDiv || (op >= Op::kSqrt && op <= Op::kLn);
+}
+
 StrideLimits LimitsOf(Op op) {
     constexpr int64_t kMostCopyRepeatStride = 4095;
     return {HasTwoSources(op) ? UINT8_MAX : UINT16_MAX, op == Op::kCopy ? kMostCopyRepeatStride : UINT8_MAX};
@@ -96,14 +101,22 @@ void SpreadTaint(Core& core, const Footprint& dst, int64_t dstBytes, const Sourc
 void Apply(Core& core, const VectorCall& call, const Footprint& dst, const Sources& sources) {
     const int64_t bytes = dst.ActiveBytes();
     const int64_t count = bytes / call.dst.element.bytes;
+    const bool flushes = Is950(core) && FlushesOn950(call.op);
     std::array<const uint8_t*, 3> packed = {};
     for (size_t index = 0; index < sources.count; ++index) {
         packed[index] = Gather(core.ub.data.data(), sources.footprints[index], spares[index]);
+        if (flushes) {
+            packed[index] =
+                FlushSubnormals(call.dst.element, packed[index], AtLeast(spares[index], bytes), count);
+        }
     }
     const PackedLanes lanes{count, packed[0], HasTwoSources(call.op) ? packed[1] : nullptr,
                             ReadsDst(call.op) ? packed[sources.count - 1] : nullptr,
                             AtLeast(spares[3], bytes)};
     Compute(call, lanes, core.settings.fuseMultiplyAdd);
+    if (flushes) {
+        FlushSubnormals(call.dst.element, lanes.result, lanes.result, count);
+    }
     Scatter(core.ub.data.data(), dst, lanes.result);
     SpreadTaint(core, dst, call.dst.element.bytes, sources, count);
 }
@@ -137,7 +150,7 @@ void RunElementwise(Core& core, const VectorCall& call) {
         RequireField("repeatTime", call.lanes.repeats, UINT8_MAX);
         active = ActiveLanes::Whole(call.lanes.repeats, static_cast<int64_t>(core.modes.mask[0]));
     }
-    if (active.IsEmpty()) {
+    if (IsNoOp(core, active)) {
         return;
     }
     const StrideLimits limits = LimitsOf(call.op);
@@ -173,6 +186,9 @@ void RunElementwise(Core& core, const VectorCall& call) {
         IssueVector(core, call.op, dst, sources.footprints.data(), sources.count,
                     isRagged ? core.settings.ragged_count_cycles : 0);
     }
+    if (core.settings.timingOnly) {
+        return;
+    }
     if (!isSerial) {
         Apply(core, call, dst, sources);
         return;
@@ -199,7 +215,7 @@ void Broadcast(const VectorCall& call, Site site) {
         RequireField("repeatTime", call.lanes.repeats, UINT8_MAX);
         const int64_t size = call.dst.element.bytes;
         const auto active = ActiveLanes::Whole(call.lanes.repeats, kRepeatBytes / size);
-        if (active.IsEmpty()) {
+        if (IsNoOp(core, active)) {
             return;
         }
         const Footprint dst = FootprintOf(core, call.dst, active, {UINT16_MAX, UINT16_MAX}, "dst");
@@ -209,6 +225,9 @@ void Broadcast(const VectorCall& call, Site site) {
         core.RequireValid(call.src0.at, source, "src0");
         CheckOverlap(dst, source, Overlap::kNever, "src0");
         IssueVector(core, call.op, dst, &source, 1);
+        if (core.settings.timingOnly) {
+            return;
+        }
 
         uint8_t* spread = AtLeast(spares[0], dst.ActiveBytes());
         for (uint8_t* plane : {core.ub.data.data(), core.ub.taint.data()}) {

@@ -3,7 +3,7 @@
 namespace ascsim {
 namespace {
 
-std::array<uint32_t, kUnifiedBufferBytes / kBlockBytes> byteBits;  // all clear outside a ByteSet's life
+std::array<uint32_t, kMostUnifiedBufferBytes / kBlockBytes> byteBits;  // all clear outside a ByteSet's life
 
 template <typename Visit>
 void ForEachBlock(const Footprint& footprint, Visit&& visit) {

@@ -82,7 +82,7 @@ public:
     std::optional<int64_t> FirstShared(const Footprint& footprint) const;
 
 private:
-    int64_t begin_ = kUnifiedBufferBytes;
+    int64_t begin_ = kMostUnifiedBufferBytes;
     int64_t end_ = 0;
 };
 

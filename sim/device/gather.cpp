@@ -47,7 +47,7 @@ void RunGather(Core& core, const VectorCall& call) {
     const int64_t size = call.dst.element.bytes;
     RequireNormalMode(core);
     const ActiveLanes active = ApplyMask(core, call.lanes, size);
-    if (active.IsEmpty()) {
+    if (IsNoOp(core, active)) {
         return;
     }
     const Footprint dst = FootprintOf(core, call.dst, active, {1, UINT16_MAX}, "dst");
@@ -56,11 +56,16 @@ void RunGather(Core& core, const VectorCall& call) {
     const Footprint offsets = FootprintOf(core, table, active, {1, UINT8_MAX}, "srcOffset");
     const auto base = static_cast<int64_t>(call.scalar);
     RequireField("srcBaseAddr", base, UINT32_MAX);
+    const int64_t count = dst.ActiveBytes() / size;
+    const double cycles = static_cast<double>(count) / core.settings.gather_elements_per_cycle;
+    if (core.settings.timingOnly) {
+        return Issue(core, nullptr, 0, cycles);
+    }
 
     static std::vector<uint8_t> spare;
     RequireDefined(core, Gather(core.ub.taint.data(), offsets, spare), offsets.ActiveBytes(), "srcOffset");
     const auto* first = reinterpret_cast<const uint32_t*>(Gather(core.ub.data.data(), offsets, spare));
-    std::vector<int64_t> addresses(first, first + dst.ActiveBytes() / size);
+    std::vector<int64_t> addresses(first, first + count);
     for (int64_t& address : addresses) {
         if (((base | address) & (size - 1)) != 0) {
             Refuse(Check::kAlignment, Text("srcBaseAddr ", base, " and the offset ", address,
@@ -81,8 +86,7 @@ void RunGather(Core& core, const VectorCall& call) {
     CheckOverlap(dst, offsets, Overlap::kNever, "srcOffset");
 
     const LocalAccess accesses[] = {{source, false}, {offsets, false}, {dst, true}};
-    Issue(core, accesses, std::size(accesses),
-          static_cast<double>(addresses.size()) / core.settings.gather_elements_per_cycle);
+    Issue(core, accesses, std::size(accesses), cycles);
     (size == 2 ? Move<uint16_t> : Move<uint32_t>)(core, dst, addresses);
 }
 
@@ -102,7 +106,13 @@ uint64_t RunGatherMask(Core& core, const VectorCall& call, bool isCounter) {
     }
     core.modes.isCounter = false;
     core.modes.mask = {call.lanes.low, 0};
-    if (repeats == 0) {
+    if (IsNoOp(core, ActiveLanes::Whole(repeats, lanes))) {
+        return 0;
+    }
+    const int64_t passes = repeats * ((lanes * size + kRepeatBytes - 1) / kRepeatBytes);
+    const double cycles = core.settings.gather_mask_repeat_cycles * static_cast<double>(passes);
+    if (core.settings.timingOnly) {
+        Issue(core, nullptr, 0, cycles);
         return 0;
     }
     const Footprint source =
@@ -138,9 +148,7 @@ uint64_t RunGatherMask(Core& core, const VectorCall& call, bool isCounter) {
     }
     CheckOverlap(dst, bits, Overlap::kNever, "src1Pattern");
     accesses.push_back({dst, true});
-    const int64_t passes = repeats * ((lanes * size + kRepeatBytes - 1) / kRepeatBytes);
-    Issue(core, accesses.data(), accesses.size(),
-          core.settings.gather_mask_repeat_cycles * static_cast<double>(passes));
+    Issue(core, accesses.data(), accesses.size(), cycles);
     (size == 2 ? Move<uint16_t> : Move<uint32_t>)(core, dst, addresses);
     return addresses.size();
 }

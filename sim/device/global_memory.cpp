@@ -22,7 +22,7 @@ bool AliasesInput(const KernelLaunch& launch, const KernelArgument& output) {
 
 }  // namespace
 
-GlobalMemory::GlobalMemory(const KernelLaunch& launch, MemorySystem& timing) {
+GlobalMemory::GlobalMemory(const KernelLaunch& launch, MemorySystem& timing, bool poisons) {
     for (const KernelArgument& argument : launch.arguments) {
         const bool isWorkspace = argument.role == ArgumentRole::kWorkspace;
         const bool isWritable =
@@ -41,7 +41,7 @@ GlobalMemory::GlobalMemory(const KernelLaunch& launch, MemorySystem& timing) {
                       {}};
         if (isWritable) {
             const bool hasValues = argument.role == ArgumentRole::kInPlace || AliasesInput(launch, argument);
-            if (!hasValues && bytes > 0) {
+            if (poisons && !hasValues && bytes > 0) {
                 std::memset(region.data, kPoison, bytes);
             }
             region.segments[0].taint = hasValues ? kClean : kNeverWritten;

@@ -18,7 +18,7 @@ enum class GlobalUse : uint8_t { kRead, kWrite, kAtomic };
 class GlobalMemory {
 public:
     // Poisons the outputs and the workspace.
-    GlobalMemory(const KernelLaunch& launch, MemorySystem& timing);
+    GlobalMemory(const KernelLaunch& launch, MemorySystem& timing, bool poisons);
 
     // Refuses a span that leaves its argument, and a write to an input. With `mayOverrun`, a span that
     // runs past the end is an alarm instead, and the caller must stop at Bytes().

@@ -11,7 +11,6 @@ namespace ascsim {
 constexpr int64_t kBlockBytes = 32;
 constexpr int64_t kBlocksPerRepeat = 8;
 constexpr int64_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
-constexpr int64_t kUnifiedBufferBytes = 192 * int64_t{1024};
 constexpr int64_t kMostUnifiedBufferBytes = 248 * int64_t{1024};  // of any chip
 constexpr int64_t kBankGroups = 16;                               // likewise
 constexpr int kEventIds = 8;

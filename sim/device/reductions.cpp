@@ -109,8 +109,8 @@ void Store(Core& core, int64_t address, Element element, float value, Taint tain
     std::memset(&core.ub.taint[address], Inherit(core, taint), element.bytes);
 }
 
-// One result for each block that has an active lane; the others leave dst as it was.
-Footprint BlockResults(const VectorCall& call, const Footprint& source) {
+// On A2, one result for each block that has an active lane; the others leave dst as it was.
+Footprint ActiveBlockResults(const VectorCall& call, const Footprint& source) {
     const int64_t size = call.dst.element.bytes;
     const auto resultBytes = [&](int64_t bytes) { return RoundUpToBlock(bytes) / kBlockBytes * size; };
     Footprint dst{call.dst.at.address,
@@ -152,19 +152,23 @@ void RunReduction(Core& core, const VectorCall& call) {
     core.modes.accumulator.reset();
     const Element element = call.dst.element;
     const ActiveLanes active = ApplyMask(core, call.lanes, element.bytes);
-    if (active.IsEmpty()) {
+    if (IsNoOp(core, active)) {
         return;
     }
     const Footprint source = FootprintOf(core, call.src0, active, kLimits, "src");
     RequireField("dstRepStride", call.dst.repeatStride, kLimits.repeat);
     const bool isPerBlock = IsPerBlock(call.op);
     const int64_t unit = isPerBlock ? kBlocksPerRepeat * element.bytes : WholeResultBytes(call);
-    const Footprint dst = isPerBlock ? BlockResults(call, source)
-                                     : Footprint::Bursts(call.dst.at.address, active.repeats, unit,
-                                                         call.dst.repeatStride * unit);
+    const bool skipsMaskedBlocks = isPerBlock && !Is950(core);  // the 950 writes the fold's identity
+    const Footprint dst = skipsMaskedBlocks ? ActiveBlockResults(call, source)
+                                            : Footprint::Bursts(call.dst.at.address, active.repeats, unit,
+                                                                call.dst.repeatStride * unit);
     core.RequireValid(call.dst.at, dst, "dst", unit);
     CheckOverlap(dst, source, Overlap::kInPlace, "src");
     IssueVector(core, call.op, dst, &source, 1);
+    if (core.settings.timingOnly) {
+        return;
+    }
 
     const bool mayBeTainted = core.ub.AnyTaint(source.base, source.End());
     for (int64_t repeat = 0; repeat < source.repeats; ++repeat) {
@@ -208,7 +212,7 @@ void ReduceSumOfCount(const VectorCall& call, Site site) {
     OnCore("ReduceSum", site, [&](Core& core) {
         const Element element = call.dst.element;
         const ActiveLanes active = ApplyMask(core, call.lanes, element.bytes);
-        if (active.IsEmpty()) {
+        if (IsNoOp(core, active)) {
             return;
         }
         const Footprint source = FootprintOf(core, call.src0, active, kLimits, "src");
@@ -221,7 +225,7 @@ void ReduceSumOfCount(const VectorCall& call, Site site) {
         float sum = -0.0F;
         Taint taint = kClean;
         const bool mayBeTainted = core.ub.AnyTaint(source.base, source.End());
-        for (int64_t repeat = 0; repeat < source.repeats; ++repeat) {
+        for (int64_t repeat = 0; repeat < source.repeats && !settings.timingOnly; ++repeat) {
             RepeatLanes lanes(core.ub, source.Repeat(repeat), element, Fold::kSum, mayBeTainted);
             sum = RoundTo(element.type, sum + *lanes.FoldTo(1));
             taint = std::max(taint, lanes.WorstTaint());
@@ -255,7 +259,7 @@ void ReduceSumOfRepeats(const VectorCall& call, Site site) {
         const Operand& work = call.src1;
         const int64_t size = call.dst.element.bytes;
         const int64_t repeats = call.lanes.repeats;
-        RequireField("repeatTime", repeats, kUnifiedBufferBytes / size);
+        RequireField("repeatTime", repeats, kMostUnifiedBufferBytes / size);
         for (int64_t done = 0; done < repeats; done += UINT8_MAX) {
             VectorCall part = call;
             part.lanes.repeats = std::min<int64_t>(UINT8_MAX, repeats - done);

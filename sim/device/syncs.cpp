@@ -108,8 +108,13 @@ void SyncAll(Site site) {
     });
 }
 
-void SoftSyncAll(Site site) {
-    OnCore("SyncAll", site, Meet);
+void SoftSyncAll(int32_t counter, Site site) {
+    OnCore("SyncAll", site, [&](Core& core) {
+        if (counter != 0 && !core.settings.timingOnly) {
+            Alarm(Check::kState, Text("gmWorkspace must start as zeros, and holds ", counter));
+        }
+        Meet(core);
+    });
 }
 
 void CrossCoreSet(Pipe pipe, int64_t flag, Site site) {

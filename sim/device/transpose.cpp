@@ -33,10 +33,10 @@ Accesses AccessesOf(Core& core, const TransposeCall& call) {
 }
 
 // The most blocks of one list in one bank group. All move by one stride, so every repeat has as many.
-double DeepestGroup(const LocalRef (&list)[kBlocks]) {
+double DeepestGroup(const LocalRef* list) {
     std::array<int, kBankGroups> counts = {};
-    for (const LocalRef& at : list) {
-        ++counts[at.address / kBlockBytes % kBankGroups];
+    for (const LocalRef* at = list; at != list + kBlocks; ++at) {
+        ++counts[at->address / kBlockBytes % kBankGroups];
     }
     return *std::max_element(counts.begin(), counts.end());
 }
@@ -70,7 +70,7 @@ void Transpose(const TransposeCall& call, Site site) {
             Refuse(Check::kField,
                    "with one repeat the chip adds the strides to the lists first: make both 0");
         }
-        if (call.repeats == 0) {
+        if (IsNoOp(core, ActiveLanes::Whole(call.repeats, kBlocks))) {
             return;
         }
         const Accesses accesses = AccessesOf(core, call);
@@ -82,6 +82,9 @@ void Transpose(const TransposeCall& call, Site site) {
         IssueVector(core, accesses.data(), accesses.size(),
                     {settings.vector_fixed_cycles + perRepeat * repeats, settings.vector_fixed_cycles,
                      (perRepeat - settings.transpose_repeat_cycles) * repeats});
+        if (settings.timingOnly) {
+            return;
+        }
         for (uint8_t* plane : {core.ub.data.data(), core.ub.taint.data()}) {
             (call.elementBytes == 2 ? TransposePlane<uint16_t> : TransposePlane<uint32_t>)(plane, call);
         }

@@ -54,7 +54,7 @@ void UnifiedBuffer::Prepare(int64_t begin, int64_t end) {
 }
 
 bool UnifiedBuffer::AnyTaint(int64_t begin, int64_t end) const {
-    static const std::array<Taint, kUnifiedBufferBytes> kAllClean = {};
+    static const std::array<Taint, kMostUnifiedBufferBytes> kAllClean = {};
     return std::memcmp(taint.data() + begin, kAllClean.data(), end - begin) != 0;
 }
 

@@ -42,12 +42,12 @@ public:
     bool AnyTaint(int64_t begin, int64_t end) const;
     void ClearTaint(const Footprint& footprint);
 
-    alignas(64) std::array<uint8_t, kUnifiedBufferBytes> data;
-    alignas(64) std::array<Taint, kUnifiedBufferBytes> taint;
+    alignas(64) std::array<uint8_t, kMostUnifiedBufferBytes> data;
+    alignas(64) std::array<Taint, kMostUnifiedBufferBytes> taint;
 
 private:
     static constexpr int64_t kPageBytes = 512;
-    std::bitset<kUnifiedBufferBytes / kPageBytes> prepared_;
+    std::bitset<kMostUnifiedBufferBytes / kPageBytes> prepared_;
 };
 
 // A footprint's bytes side by side: in place if they already are, else copied into `spare`.

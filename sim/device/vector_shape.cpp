@@ -72,6 +72,19 @@ ActiveLanes ApplyMask(Core& core, const Lanes& lanes, int64_t elementBytes) {
     return {perRepeat, lanes.repeats, reach, reach, hasHoles, {low, high}};
 }
 
+bool Is950(const Core& core) {
+    return core.chip.model.architecture == Architecture::k950;
+}
+
+bool IsNoOp(const Core& core, const ActiveLanes& active) {
+    const bool isEmpty = active.repeats == 0 || active.lanes == 0;
+    if (isEmpty && Is950(core)) {
+        Alarm(Check::kField,
+              "the count, mask or repeatTime is 0, which an Ascend 950 may not take as a no-op");
+    }
+    return isEmpty;
+}
+
 void RequireNormalMode(const Core& core) {
     if (core.modes.isCounter) {
         Refuse(Check::kState, "this form has no counter mode: missing SetMaskNorm");

@@ -22,11 +22,15 @@ struct ActiveLanes {
     bool isPacked = false;  // the count form, which has no strides
 
     static ActiveLanes Whole(int64_t repeats, int64_t lanes) { return {lanes, repeats, lanes, lanes}; }
-    bool IsEmpty() const { return repeats == 0 || lanes == 0; }
 };
 
 // Sets the mask register as the call does, and reads it for elements of the given size.
 ActiveLanes ApplyMask(Core& core, const Lanes& lanes, int64_t elementBytes);
+
+bool Is950(const Core& core);
+
+// Whether an instruction with these lanes does nothing. The 950 does not promise that, and so refuses it.
+bool IsNoOp(const Core& core, const ActiveLanes& active);
 
 // For calls that write a bit mask of their own, whatever the kernel passes.
 void RequireNormalMode(const Core& core);

@@ -9,9 +9,6 @@
 namespace ascsim::host {
 namespace {
 
-// CANN keeps the end of the Unified Buffer for itself and reports the rest.
-constexpr uint64_t kReservedUnifiedBufferBytes = 256;
-
 // Operator code cannot make a context, in CANN or here.
 template <class Context>
 struct Constructible : Context {
@@ -118,7 +115,8 @@ Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
                            node.outputs.end());
     }
     PlatformFacts facts{chip.vectorCores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
-                        chip.unifiedBufferBytes - kReservedUnifiedBufferBytes, chip.l2Bytes, false};
+                        chip.unifiedBufferBytes - chip.reservedBufferBytes, chip.l2Bytes,
+                        chip.architecture == Architecture::k950};
     Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));
     Call<gert::TilingContext>(op.functions.tiling, context, "tiling", kTilingError);
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-import normkit
 from normkit.aclnn import KernelFault
+from normkit.simulation import record
 
 IMAGE_BYTES = 32768
 DST, SRC0, SRC1 = 0, 16384, 24576
@@ -125,8 +125,9 @@ def test_refusals(execute, op, offset, options, message):
 
 
 @pytest.mark.parametrize(("op", "per_cycle"), [("ShiftLeft", 64), ("BuiltInPattern", 32), ("Gather", 5)])
-def test_throughput_is_the_manuals(execute, op, per_cycle):
-    with normkit.simulate(soc="Ascend910B1") as run:
+@pytest.mark.parametrize("timing_only", [0, 1])
+def test_throughput_is_the_manuals(execute, op, per_cycle, timing_only):
+    with record("Ascend910B1", {"timing_only": timing_only}) as run:
         for repeats in (10, 20):
             execute(op, random_bits(np.uint32, 64), dst=256, count=64 * repeats, repeats=repeats, scalar=4)
     short, long = (launch.busy_micros["vector"] * 1850 for launch in run.launches)

@@ -206,3 +206,10 @@ def test_auto_sync_adds_what_the_compiler_adds_at_the_same_cost(kernel):
 def test_auto_sync_leaves_the_copy_pipes_to_the_kernel(kernel):
     with normkit.simulate(auto_sync=True), pytest.raises(KernelFault, match="hazard"):
         launch(kernel, repaired=False)
+
+
+def test_the_950_has_a_larger_unified_buffer():
+    with normkit.simulate("Ascend950PR_9599"):
+        launch("BuffersExceedUnifiedBuffer", repaired=False, cores=72)
+        with pytest.raises(KernelFault, match="has 1 to 72"):
+            launch("BuffersExceedUnifiedBuffer", repaired=False, cores=73)

@@ -84,7 +84,7 @@ def test_software_sync_all_and_the_accumulator(library):
     source = torch.cat([RAMP[:1024] + 1, torch.zeros(24)])
     found = run(library, "PassSumsOn", source, torch.empty(3, 2), cores=3, batch_mode=False)
     assert torch.equal(found, source[:384].view(3, 128)[:, :100].sum(1, keepdim=True).roll(-1).expand(3, 2))
-    with pytest.raises(KernelFault, match="gmWorkspace is zero"):
+    with pytest.raises(KernelFault, match="must start as zeros"):
         run(library, "PassSumsOn", source, torch.empty(3, 2), tiling=b"\0", cores=3)
 
 

@@ -20,7 +20,11 @@ def run_script(path):
 def test_another_op_project_builds_and_runs():
     output = run_script(HERE.parents[1] / "examples/own_kernel/run.py")
     assert "MySilu matches PyTorch" in output
-    assert output in (HERE.parents[1] / "docs/simulator.md").read_text()
+    # Scalar time depends a little on the host's compiler, so the documented figures need only be close.
+    pattern = re.sub(r"\d+(\\\.\d+)?", r"([\\d.]+)", re.escape(output))
+    documented = re.search(pattern, (HERE.parents[1] / "docs/simulator.md").read_text()).groups()
+    printed = re.fullmatch(pattern, output).groups()
+    assert list(map(float, documented)) == pytest.approx(list(map(float, printed)), abs=3)
 
 
 @pytest.mark.parametrize("kind", ["SetFlag MTE2_V", "WaitFlag V_MTE3", "PipeBarrier V", "SyncAll"])

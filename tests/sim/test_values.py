@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import normkit
+from normkit.aclnn import KernelFault, use_soc
 
 IMAGE_BYTES = 32768
 DST, SRC0, SRC1 = 0, 16384, 24576
@@ -18,6 +19,7 @@ OPS = (
 )
 MODES = ("NONE", "RINT", "FLOOR", "CEIL", "ROUND", "TRUNC", "ODD")
 SCALAR = 0.75
+A2, A950 = "Ascend910B1", "Ascend950PR_9579"
 EXACT = {
     "Add": lambda d, a, b: a + b,
     "Sub": lambda d, a, b: a - b,
@@ -126,7 +128,8 @@ def test_nan_wins_comparisons(execute, op):
 
 @FLOATS
 @pytest.mark.parametrize("op", OPS[23:29])
-def test_reductions_add_neighbours_and_skip_masked_blocks(execute, op, dtype):
+@pytest.mark.parametrize("soc", [A2, A950])
+def test_reductions_add_neighbours_and_only_the_950_writes_masked_blocks(execute, op, dtype, soc):
     rng = np.random.default_rng(OPS.index(op))
     fold, identity = {"Sum": (tree_sum, 0), "Max": (np.max, -np.inf), "Min": (np.min, np.inf)}[op[-3:]]
     for _ in range(6):
@@ -140,12 +143,12 @@ def test_reductions_add_neighbours_and_skip_masked_blocks(execute, op, dtype):
         for repeat in range(repeats):
             values = np.full(width, identity, dtype)
             values[lanes] = image[index_of(image, SRC0, block, stride, repeat, lanes)]
-            for group in set(lanes * results // width):
+            for group in range(results) if soc == A950 else set(lanes * results // width):
                 expected[repeat * dst_stride * results + group] = fold(values.reshape(results, -1)[group])
         strides = {"block": (1, block, 1), "repeat": (dst_stride, stride, 8)}
-        np.testing.assert_array_equal(
-            execute(op, image, lanes=lanes, repeats=repeats, mode=2, **strides), expected
-        )
+        with use_soc(soc):
+            found = execute(op, image, lanes=lanes, repeats=repeats, mode=2, **strides)
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_whole_reduce_max_lays_out_value_and_first_index(execute):
@@ -319,3 +322,41 @@ def test_atomic_adds_round_at_each_step(machine):
         expected += addend
     machine.launch("AddOnEveryCore", {"addend": addend}, {"sum": total}, cores=48, in_place=["sum"])
     assert torch.equal(total, expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "empty"),
+    [
+        ("Add", {"count": 0}),
+        ("ReduceSum", {"count": 0}),
+        ("Brcb", {"repeats": 0}),
+        ("BlockReduceSum", {"lanes": ()}),
+    ],
+)
+def test_an_empty_instruction_does_nothing_on_a2_and_is_a_fault_on_the_950(execute, op, empty):
+    image = random_image(np.random.default_rng(0), np.float32)
+    np.testing.assert_array_equal(execute(op, image, **empty), image)
+    with use_soc(A950), pytest.raises(KernelFault, match="may not take as a no-op"):
+        execute(op, image, **empty)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "a", "b", "kept", "flushed"),
+    [
+        ("Div", np.float32, 2.0**-130, 2.0**-20, 2.0**-110, 0),
+        ("Div", np.float32, 2.0**-20, 2.0**-130, 2.0**110, np.inf),
+        ("Div", np.float32, 2.0**-100, 2.0**30, 2.0**-130, 0),
+        ("Sqrt", np.float32, 2.0**-130, 0, 2.0**-65, 0),
+        ("Sqrt", np.float16, 2.0**-20, 0, 2.0**-10, 0),
+        ("Rsqrt", np.float32, 2.0**-130, 0, 2.0**65, np.inf),
+        ("Reciprocal", np.float32, 2.0**127, 0, 2.0**-127, 0),
+        ("Exp", np.float32, -90, 0, np.exp(-90), 0),
+        ("Ln", np.float32, 2.0**-130, 0, -130 * np.log(2), -np.inf),
+        ("Mul", np.float32, 2.0**-130, 2, 2.0**-129, 2.0**-129),
+    ],
+)
+def test_the_950_flushes_subnormals_in_six_functions(execute, op, dtype, a, b, kept, flushed):
+    image = image_with(dtype([a]), dtype([b]))
+    assert execute(op, image, count=1)[0] == pytest.approx(kept, rel=1e-5, abs=0)
+    with use_soc(A950):
+        assert execute(op, image, count=1)[0] == flushed

@@ -1,4 +1,4 @@
-// Ascend C's basic vector API for Atlas A2 and A3, backed by the simulated chip.
+// Ascend C's basic vector API as on Atlas A2 and A3, backed by the simulated chip.
 //
 // Every call takes a trailing ascsim::Site that kernels never pass: its default value is the
 // caller's file and line, which is how a fault names its place.

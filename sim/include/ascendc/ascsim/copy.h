@@ -174,10 +174,8 @@ inline void SyncAll(const GlobalTensor<int32_t>& gmWorkspace, const LocalTensor<
     }
     PipeBarrier<PIPE_ALL>(site);
     DataCopy(ubWorkspace[(cores - 1) * kWords], gmWorkspace[ascsim::BlockIndex() * kWords], kWords, site);
-    ascsim::SoftSyncAll(site);
-    if (ubWorkspace.GetValue((cores - 1) * kWords, site) != 0) {
-        ascsim::Fail(site, "gmWorkspace is zero");
-    }
+    PipeBarrier<PIPE_ALL>(site);
+    ascsim::SoftSyncAll(ubWorkspace.GetValue((cores - 1) * kWords, site), site);
 }
 
 // Fills global memory from the Unified Buffer above TPipe's buffers. Like CANN's, it orders its own

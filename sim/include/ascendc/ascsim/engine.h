@@ -107,7 +107,7 @@ void SetFlag(Event event, int64_t id, Site site);
 void WaitFlag(Event event, int64_t id, Site site);
 void PipeBarrier(Pipe pipe, Site site);
 void SyncAll(Site site);
-void SoftSyncAll(Site site);
+void SoftSyncAll(int32_t counter, Site site);
 void CrossCoreSet(Pipe pipe, int64_t flag, Site site);
 void CrossCoreWait(int64_t flag, Site site);
 
@@ -190,8 +190,8 @@ struct VectorCall {
 struct TransposeCall {
     static constexpr int kBlocks = 16;
 
-    LocalRef dst[kBlocks];
-    LocalRef src[kBlocks];
+    const LocalRef* dst;  // lists of kBlocks
+    const LocalRef* src;
     int64_t elementBytes;
     int64_t repeats;
     int64_t dstStride;

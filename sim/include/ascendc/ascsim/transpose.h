@@ -31,13 +31,10 @@ inline void TransDataTo5HD(const LocalTensor<T> (&dstList)[NCHW_CONV_ADDR_LIST_S
                            const TransDataTo5HDParams& params, ascsim::Site site = ascsim::Site()) {
     static_assert(ascsim::kIsOneOf<T, half, float, int16_t, uint16_t, int32_t, uint32_t>,
                   "this instruction takes half, float and 16-bit or 32-bit integers");
-    ascsim::TransposeCall call{
-        {}, {}, sizeof(T), params.repeatTimes, params.dstRepStride, params.srcRepStride};
-    for (int block = 0; block < NCHW_CONV_ADDR_LIST_SIZE; ++block) {
-        call.dst[block] = AscsimRef(dstList[block]);
-        call.src[block] = AscsimRef(srcList[block]);
-    }
-    ascsim::Transpose(call, site);
+    static_assert(sizeof(LocalTensor<T>) == sizeof(ascsim::LocalRef));
+    ascsim::Transpose({&AscsimRef(dstList[0]), &AscsimRef(srcList[0]), sizeof(T), params.repeatTimes,
+                       params.dstRepStride, params.srcRepStride},
+                      site);
 }
 
 }  // namespace AscendC
