@@ -16,6 +16,10 @@ NOT_RUN = {
     "pip install": "make install-check",
     "make build": "CI's own command",
     "make lint test": "CI's own command",
+    "make test": "CI's own command",
+    "make nightly": "the scheduled workflow's own command",
+    "pip download": "needs PyPI",
+    "normkit report": "cli/test_report.py",
     "source /usr/local/Ascend": "needs CANN",
     "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",
     "torchrun": "distributed/test_torchrun_example.py, which keeps it on loopback",
@@ -26,6 +30,14 @@ SHORTENED = {
     "normkit bench": "ada_layer_norm/plain --shape 2,8,64 --dtype bf16 --rounds 1 --no-compile",
     "python benchmarks/softmax_spread.py": "--samples 1 --mib 1",
 }
+
+# Blocks with such a line take ten seconds or more, and are left to `make nightly`. The ordinary suite checks
+# their syntax, and has quicker tests of the same commands.
+LONG = ("make installer", "cmake ", "normkit run", "python tests/sim/mutate_syncs.py", "python benchmarks/")
+
+
+def is_long(command):
+    return command.startswith(LONG) or command == "normkit verify"
 
 
 def commands_of(block):
@@ -40,8 +52,7 @@ def scripts():
         for number, block in enumerate(b for b in blocks_of(page) if b.language == "sh"):
             commands = [command for command in commands_of(block) if not command.startswith(tuple(NOT_RUN))]
             script = "\n".join(f"{command} {SHORTENED.get(command, '')}" for command in commands)
-            # This builds every kernel again, with the stand-in for the toolkit.
-            marks = [pytest.mark.slow] if "make installer" in commands else []
+            marks = [pytest.mark.slow] if any(map(is_long, commands)) else []
             if script:
                 found.setdefault(script, pytest.param(script, id=f"{page.name}-{number}", marks=marks))
     return found.values()

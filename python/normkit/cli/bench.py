@@ -15,7 +15,12 @@ from normkit.cli import UsageError, common
 from normkit.cli.info import describe_machine
 from normkit.cli.options import SOCS
 
-_PEERS = {"eager": "vs eager", "compile": "vs compile", "small_pages": "vs small pages"}
+_PEERS = {
+    "eager": "vs eager",
+    "torch_npu": "vs torch_npu",
+    "compile": "vs compile",
+    "small_pages": "vs small pages",
+}
 _MEMORY = ("peak MB", "eager's peak", "saved MB", "eager saves")
 _MODELLED = ("chip", "launches", "modelled us", "of floor", "traffic", "workspace MB", "bound by")
 
@@ -80,7 +85,8 @@ def _columns(args: argparse.Namespace, backend: str) -> list[str]:
     if backend == "sim":
         return list(_MODELLED)
     if backend == "npu":
-        return ["timed", "device us", "spread", "vs eager", "of floor", "host us", "eager's host", *_MEMORY]
+        ratios = ["vs eager", "vs torch_npu", "of floor"]
+        return ["timed", "device us", "spread", *ratios, "host us", "eager's host", *_MEMORY]
     extra = _extra_peers(args, backend)
     peers = ["vs eager", *["vs compile"] * extra["compiled"], *["vs small pages"] * extra["small_pages"]]
     return ["timed", "median ms", "spread", *peers, "of floor", *_MEMORY]
