@@ -50,9 +50,13 @@ def build_npu(required: bool) -> bool:
             raise BuildError("ASCEND_HOME_PATH names no CANN toolkit: source its set_env.sh first")
         return False
     version = cann.version(toolkit)
-    units = build_host.compute_units(toolkit, build_host.chip(toolkit))
+    soc = build_host.chip(toolkit)
+    units = build_host.compute_units(toolkit, soc)
     say(f"building the NPU kernels for {', '.join(units) or 'Atlas A2 and A3'} with the CANN at {toolkit}")
-    op_package.install(op_package.build_installer(ROOT, toolkit, BUILD / "npu", units), STAGED / "npu")
+    installer = op_package.build_installer(ROOT, toolkit, BUILD / "npu", units)
+    # From CANN 9.1 the installer loads each library unless forced, and that needs what the library links.
+    # Where an image is being built there is no driver to link.
+    op_package.install(installer, STAGED / "npu", [] if soc else ["--force"])
     if version:
         (STAGED / "npu/vendors/normkit" / cann.BUILT_WITH).write_text(version)
     return True

@@ -18,12 +18,13 @@ from build_host import ROOT, BuildError, cann, compute_units, is_stand_in, named
 
 # CANN compiles each kernel again at every build. Its build runs this in place of Python, so that an operator
 # that is done stays done. The script's first three options name the operator, its source and the chip.
+# The Python is the one on PATH, because CANN's kernel compiler uses that one whatever it is told.
 RESUMING_PYTHON = """#!/bin/sh
-case $1 in */ascendc_compile_kernel.py) ;; *) exec {python} "$@" ;; esac
+case $1 in */ascendc_compile_kernel.py) ;; *) exec python3 "$@" ;; esac
 mark={marks}/$(echo "$2 $3 $4" | cksum | tr ' ' -)
 [ -e "$mark" ] && exit
 echo "normkit: compiling ${{2#*=}} for ${{4#*=}}" >&2
-{python} "$@" && touch "$mark"
+python3 "$@" && touch "$mark"
 """
 
 
@@ -68,8 +69,8 @@ def build_with_cmake(
 
 
 def toolkit_environment(toolkit: Path) -> dict[str, str]:
-    """CANN's kernel compiler is Python, run by the `python3` on PATH, and finds its own packages through
-    PYTHONPATH. pip's isolated build replaces that variable."""
+    """CANN's kernel compiler finds its own Python packages through PYTHONPATH, which pip's isolated build
+    replaces."""
     environment = {**os.environ, "ASCEND_HOME_PATH": str(toolkit)}
     paths = [path for path in environment.get("PYTHONPATH", "").split(":") if path]
     if any("pip-build-env" in path for path in paths):
@@ -96,9 +97,7 @@ def resume_or_clear(folder: Path, wanted: str) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         marks.mkdir(parents=True)
     python = folder / "resuming-python"
-    python.write_text(
-        RESUMING_PYTHON.format(python=shlex.quote(sys.executable), marks=shlex.quote(str(marks)))
-    )
+    python.write_text(RESUMING_PYTHON.format(marks=shlex.quote(str(marks))))
     python.chmod(0o755)
     return python
 
@@ -126,10 +125,10 @@ def build_installer(project: Path, toolkit: Path, folder: Path, units: Sequence[
     return installers[-1]
 
 
-def install(installer: Path, destination: Path) -> None:
+def install(installer: Path, destination: Path, options: Sequence[str] = ()) -> None:
     """Replaces `destination`/vendors with the installer's, as plain files that can go into a wheel."""
     with tempfile.TemporaryDirectory() as scratch:
-        run([installer, "--quiet", f"--install-path={scratch}"], dict(os.environ))
+        run([installer, "--quiet", *options, f"--install-path={scratch}"], dict(os.environ))
         if not list(Path(scratch).glob("vendors/*/op_api/lib/libcust_opapi.so")):
             raise BuildError(f"{installer} installed no libcust_opapi.so")
         shutil.rmtree(destination / "vendors", ignore_errors=True)

@@ -37,7 +37,8 @@ if os.environ.get("FAILING") and os.environ["FAILING"] in sys.argv[1]:
     sys.exit("bisheng was killed")
 """
 INSTALLER = """#!/bin/sh
-mkdir -p "${2#*=}/vendors/normkit/op_api/lib" && touch "${2#*=}/vendors/normkit/op_api/lib/libcust_opapi.so"
+for option; do folder=${option#--install-path=}/vendors/normkit/op_api/lib; done
+mkdir -p "$folder" && echo "$@" > "$folder/libcust_opapi.so"
 """
 PROJECT = "cmake_minimum_required(VERSION 3.16)\nproject(imitation NONE)\n"
 PYPROJECT = '[project]\nname = "imitation"\nversion = "1"\n[tool.setuptools]\npackages = []\n'
@@ -107,6 +108,7 @@ def test_the_npu_package_survives_an_old_compiler_and_a_retry_keeps_finished_ker
     assert "going on without the cpu backend" in printed
     assert sorted(path.name for path in native.iterdir()) == ["include", "left_out.json", "npu"]
     assert _cann.built_with(native / "npu/vendors/normkit") == "9.0.0"
+    assert "--force" not in next(native.glob("**/libcust_opapi.so")).read_text()
     monkeypatch.setattr(_startup, "NATIVE", native)
     assert _startup.left_out("npu") is None
     assert "GCC 10 or later" in _startup.left_out("sim")
@@ -116,6 +118,13 @@ def test_the_npu_package_survives_an_old_compiler_and_a_retry_keeps_finished_ker
     assert "compiling First" in printed
     assert "too old" not in printed
     assert json.loads((native / "left_out.json").read_text()).keys() == {"cpu", "sim"}
+
+
+def test_an_image_is_built_with_no_driver(project, tmp_path):
+    toolkit = toolkit_at(tmp_path / "cann", "9.1.0")
+    (toolkit / "lib64/libascendcl.so").unlink()
+    build(project, ASCEND_HOME_PATH=toolkit, ASCEND_COMPUTE_UNIT="ascend950", NORMKIT_BUILD="npu")
+    assert "--force" in next(project.glob("python/**/libcust_opapi.so")).read_text()
 
 
 def test_an_old_toolkit_is_refused_before_anything_is_built(project, tmp_path):
@@ -158,10 +167,6 @@ def test_which_chips_are_built_for(tmp_path, monkeypatch, version, asked, soc, e
     else:
         with pytest.raises(build_host.BuildError, match=expected):
             build_host.compute_units(toolkit, soc)
-
-
-def test_a_runtime_that_does_not_load_names_no_chip(tmp_path):
-    assert build_host.chip(tmp_path) is None
 
 
 @pytest.mark.parametrize(
