@@ -1,43 +1,45 @@
 // NkAdaLayerNorm and NkAdaLayerNormGrad: tiling and OpDefs.
 #include "../op_graph/ada_layer_norm_rules.h"
 #include "operator.h"
-#include "row_norm_plan.h"
+#include "row_problem.h"
 
 namespace nk {
 namespace {
 
-RowNormProblem ModulatedRows(const Call& call) {
+RowProblem ModulatedRows(const Call& call) {
     const Dims& x = call.Shape("x");
-    Require(x.back() <= kMaxRowWidth, "the last axis of x may have at most 2^26 elements, got ", x);
-    const size_t firstSharedAxis = call.Shape("scale") == x ? x.size() - 1 : x.size() - 2;
-    RowNormProblem problem{};
-    problem.geometry = RowGeometry{x.Elements(0, firstSharedAxis), x.Elements(firstSharedAxis, x.size() - 1),
-                                   x.back(), x.back(), false};
-    problem.modulated = true;
-    problem.x = TypeOf(call["x"]);
+    const int64_t batches = x.Elements(0, x.size() - 2);
+    const int64_t tokens = x[x.size() - 2];
+    RowProblem problem(Dims{batches, tokens, x.back()}, 1);
+    problem.Add(kX, call["x"], Dims{batches, tokens});
+    problem.Add(kScale, call["scale"], Dims{batches, call.Shape("scale") == x ? tokens : 1});
+    problem.AddDense(kMean, call["mean"]);
+    problem.AddDense(kSpread, call["rstd"]);
     problem.scaleOffset = call.Float("scale_offset");
     return problem;
 }
 
-Plan<RowNormTiling> ForwardPlan(const Call& call, const Chip& chip) {
-    RowNormProblem problem = ModulatedRows(call);
-    problem.out = TypeOf(call["out"]);
-    problem.parameters = ParameterTypes{TypeOf(call["scale"]), TypeOf(call["shift"]), TypeOf(call["weight"]),
-                                        TypeOf(call["bias"])};
-    problem.centred = call.String("norm") == "layer";
+Plan<RowTiling> ForwardPlan(const Call& call, const Chip& chip) {
+    RowProblem problem = ModulatedRows(call);
+    problem.AddLike(kScale, kShift, call["shift"]);
+    problem.AddDense(kWeight, call["weight"]);
+    problem.AddDense(kBias, call["bias"]);
+    problem.AddDense(kOut, call["out"]);
     problem.epsilon = call.Float("epsilon");
-    return PlanRowNorm(problem, chip);
+    return WithTwoKeys(PlanRows(problem, chip));
 }
 
-Plan<RowNormGradTiling> BackwardPlan(const Call& call, const Chip& chip) {
-    RowNormProblem problem = ModulatedRows(call);
-    problem.out = TypeOf(call["dy"]);
-    problem.parameters = ParameterTypes{TypeOf(call["scale"]), ElementType::kAbsent, TypeOf(call["gamma"]),
-                                        TypeOf(call["beta"])};
-    problem.centred = call.Has("mean");
-    const ParameterTypes gradients{TypeOf(call["pd_scale"]), TypeOf(call["pd_shift"]),
-                                   TypeOf(call["pd_gamma"]), TypeOf(call["pd_beta"])};
-    return PlanRowNormGrad(problem, TypeOf(call["pd_x"]), gradients, chip);
+Plan<RowGradTiling> BackwardPlan(const Call& call, const Chip& chip) {
+    RowProblem problem = ModulatedRows(call);
+    problem.AddLike(kX, kGrad, call["dy"]);
+    problem.AddDense(kWeight, call["gamma"]);
+    problem.AddDense(kBias, call["beta"]);
+    problem.AddDense(kGradX, call["pd_x"]);
+    problem.AddLike(kScale, kGradScale, call["pd_scale"]);
+    problem.AddLike(kScale, kGradShift, call["pd_shift"]);
+    problem.AddDense(kGradWeight, call["pd_gamma"]);
+    problem.AddDense(kGradBias, call["pd_beta"]);
+    return WithTwoKeys(PlanRowGrads(problem, chip));
 }
 
 }  // namespace

@@ -1,58 +1,65 @@
 // NkLayerNorm, NkLayerNormV3 and their gradients: tiling and OpDefs.
 #include "../op_graph/layer_norm_rules.h"
 #include "operator.h"
-#include "row_norm_plan.h"
+#include "row_problem.h"
 
 namespace nk {
 namespace {
 
-// Parameters that start after the normalised axes repeat along each row. Those that start before
-// them differ from row to row, as the scale and shift of interleaved batches do.
-RowNormProblem Rows(const Call& call, bool hasParameters) {
-    const LayerNormAxes axes(call);
-    const Dims& x = axes.x;
-    const int64_t width = x.Elements(axes.norm, x.size());
-    Require(width <= kMaxRowWidth, "the normalised axes of x may have at most 2^26 elements, got ",
-            x.Axes(axes.norm, x.size()));
-    const size_t parameters = hasParameters ? axes.parameters : axes.norm;
-    const int64_t parameterRows = x.Elements(parameters, axes.norm);
-    Require(parameterRows <= kMaxRowWidth, "gamma and beta may span at most 2^26 rows of x, got ",
-            axes.Parameters());
-    RowNormProblem problem{};
-    problem.modulated = parameterRows != 1;
-    problem.geometry =
-        problem.modulated
-            ? RowGeometry{parameterRows, x.Elements(0, parameters), width, width, true}
-            : RowGeometry{1, x.Elements(0, axes.norm), width, x.Elements(parameters, x.size()), false};
-    problem.centred = true;
-    problem.x = TypeOf(call["x"]);
-    problem.out = problem.x;
-    return problem;
-}
-
-ParameterTypes InRole(const RowNormProblem& problem, ElementType gamma, ElementType beta) {
-    constexpr ElementType kNone = ElementType::kAbsent;
-    return problem.modulated ? ParameterTypes{gamma, beta, kNone, kNone}
-                             : ParameterTypes{kNone, kNone, gamma, beta};
-}
-
-Plan<RowNormTiling> ForwardPlan(const Call& call, const Chip& chip) {
-    RowNormProblem problem = Rows(call, call.Has("gamma") || call.Has("beta"));
-    problem.parameters = InRole(problem, TypeOf(call["gamma"]), TypeOf(call["beta"]));
-    problem.spreadIsVariance = call.op == &kLayerNorm;
-    problem.epsilon = call.Float("epsilon");
-    return PlanRowNorm(problem, chip);
-}
-
-Plan<RowNormGradTiling> BackwardPlan(const Call& call, const Chip& chip) {
-    RowNormProblem problem = Rows(call, call.Has("gamma") || call["pd_beta"].Present());
-    problem.parameters = InRole(problem, TypeOf(call["gamma"]), ElementType::kAbsent);
-    if (call.op == &kLayerNormGrad) {
-        problem.spreadIsVariance = true;
-        problem.epsilon = call.Float("epsilon");
+// Parameters that start after the normalised axes repeat along each row. Those that start before them differ
+// from row to row, and act as a scale and a shift.
+class LayerNormRows {
+public:
+    LayerNormRows(const Call& call, bool v3)
+        : axes_(call),
+          firstParameterAxis_(std::min(axes_.parameters, axes_.norm)),
+          rows_{axes_.x.Elements(0, firstParameterAxis_), axes_.x.Elements(firstParameterAxis_, axes_.norm)},
+          problem(Dims{rows_[0], rows_[1], axes_.x.Elements(axes_.norm, axes_.x.size())}, 1) {
+        problem.Add(kX, call["x"], rows_);
+        problem.AddDense(kMean, call["mean"]);
+        problem.AddDense(kSpread, call[SpreadName(v3)]);
+        problem.spreadIsVariance = !v3;
     }
-    return PlanRowNormGrad(problem, TypeOf(call["pd_x"]),
-                           InRole(problem, TypeOf(call["pd_gamma"]), TypeOf(call["pd_beta"])), chip);
+
+    void AddParameter(const Operand& parameter, Role ifShared, Role ifPerRow) {
+        if (rows_[1] != 1) {
+            problem.Add(ifPerRow, parameter, Dims{1, rows_[1]});
+            return;
+        }
+        problem.AddDense(ifShared, parameter);
+        if (parameter.Present() && parameter.sizes.Elements() != problem.width) {
+            problem.period = parameter.sizes.Elements();
+        }
+    }
+
+private:
+    LayerNormAxes axes_;
+    size_t firstParameterAxis_;
+    Dims rows_;
+
+public:
+    RowProblem problem;
+};
+
+Plan<RowTiling> ForwardPlan(const Call& call, const Chip& chip) {
+    LayerNormRows rows(call, call.op == &kLayerNormV3);
+    rows.AddParameter(call["gamma"], kWeight, kScale);
+    rows.AddParameter(call["beta"], kBias, kShift);
+    rows.problem.AddDense(kOut, call["y"]);
+    rows.problem.epsilon = call.Float("epsilon");
+    return WithTwoKeys(PlanRows(rows.problem, chip));
+}
+
+Plan<RowGradTiling> BackwardPlan(const Call& call, const Chip& chip) {
+    const bool v3 = call.op == &kLayerNormGradV3;
+    LayerNormRows rows(call, v3);
+    rows.problem.AddLike(kX, kGrad, call["dy"]);
+    rows.AddParameter(call["gamma"], kWeight, kScale);
+    rows.problem.AddDense(kGradX, call["pd_x"]);
+    rows.AddParameter(call["pd_gamma"], kGradWeight, kGradScale);
+    rows.AddParameter(call["pd_beta"], kGradBias, kGradShift);
+    rows.problem.epsilon = v3 ? 0 : call.Float("epsilon");
+    return WithTwoKeys(PlanRowGrads(rows.problem, chip));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Deals the rows and columns of a row norm out to cores and tiles.
+// Deals the rows and columns of a row operator out to cores and tiles.
 #pragma once
 
 #include <cstdint>
@@ -9,50 +9,60 @@
 
 namespace nk {
 
-// Sums across slices are added one after another, and at this width their error nears 1e-5.
-constexpr int64_t kMaxRowWidth = int64_t{1} << 26;
-
 struct RowGeometry {
-    int64_t batches;
-    int64_t rowsPerBatch;
+    int64_t groups;
+    int64_t groupRows;
+    int64_t innerRows;  // along the last axis: a run, which is evenly spaced in every operand
     int64_t width;
-    int64_t period;    // the length of gamma and beta: the width, or a divisor of it
-    bool interleaved;  // batch b is rows b, b + batches, and so on, not a run of rows
+    int64_t sliceStep;
+    int64_t widestSlice;
+    bool stacksRuns;  // a tile may hold several runs
+    bool alwaysSliced;
+    bool hasStatistics;
 };
 
 // All that a kernel's use of the Unified Buffer depends on.
 struct TileShape {
-    int64_t rows;
+    int64_t inner;
+    int64_t outer;
     int64_t pitch;
     int64_t copies;     // rows of each column factor
     int64_t sumCopies;  // rows of each running column sum
-    int64_t slots;      // of each staging ring
-    int64_t blockSlots;
-    int64_t tableSlots;  // of each array that the cores of a row group exchange
+    int64_t slots;      // of the rings of x and of the result
+    int64_t sideSlots;  // of the other two
+    int64_t bandRows;
+    int64_t bandLanes;
+    int64_t tableLanes;  // of each array that the cores of a team exchange
     bool sliced;
+
+    int64_t Rows() const { return inner * outer; }
 };
 
-// A sketch of a kernel in vector cycles. It only ranks plans; no figure is ever reported from it.
+// Whether the backward passes row values as scalars. In a taller tile an instruction for each row would cost
+// more than it saves.
+inline bool TakesScalars(const TileShape& tile) {
+    constexpr int64_t kColumnsPerScalarRow = 32;
+    return tile.Rows() <= kMaxScalarRows && tile.Rows() * kColumnsPerScalarRow <= tile.pitch;
+}
+
+// A sketch of a kernel's steps, for one tile. It only ranks plans; no figure is ever reported from it.
 struct KernelCosts {
-    double perRepeat;      // passes over 64 lanes
-    double perRow;         // instructions issued for each row of a long-rowed tile
-    double perChunk;       // for each run of `copies` rows
-    double perSumChunk;    // for each run of `sumCopies` rows
-    double perTile;        // for each tile
-    double setUpPasses;    // over the column vectors, for each unit and slice
-    double elementBytes;   // moved for each element of x
-    double columnBytes;    // moved for each column of each unit
-    double exchangeBytes;  // for each slot of the table
+    double passes;        // one instruction over the whole tile
+    double rowPasses;     // with one number for each row
+    double factorPasses;  // an instruction for each run of `copies` rows
+    double sumPasses;     // and of `sumCopies` rows
+    double reductions;
+    double smallSteps;    // instructions on a few lanes
+    double elementBytes;  // moved for each element of x
+    double rereadBytes;   // of those, read again in a second pass
+    double heldBytes;     // for each column of each unit
+    bool backward;
 };
 
 using BytesNeeded = std::function<uint64_t(const TileShape&)>;
 
-struct RowPlan {
-    RowPartition partition;
-    TileShape tile;
-};
-
-RowPlan PartitionRows(const RowGeometry& geometry, const KernelCosts& costs, const BytesNeeded& bytesNeeded,
-                      const Chip& chip);
+// Fills in `partition`, but for its sizes and passes.
+TileShape PartitionRows(const RowGeometry& geometry, const KernelCosts& costs, const BytesNeeded& bytesNeeded,
+                        const Chip& chip, RowPartition& partition);
 
 }  // namespace nk

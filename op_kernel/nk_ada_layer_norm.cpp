@@ -5,13 +5,22 @@ extern "C" __global__ __aicore__ void nk_ada_layer_norm(GM_ADDR x, GM_ADDR scale
                                                         GM_ADDR mean, GM_ADDR rstd, GM_ADDR workspace,
                                                         GM_ADDR tiling) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIV_1_0);
-    REGISTER_TILING_DEFAULT(nk::RowNormTiling);
+    REGISTER_TILING_DEFAULT(nk::RowTiling);
     GET_TILING_DATA(plan, tiling);
-    const nk::RowNormAddresses at{x,    {scale, shift, weight, bias},        out, mean,
-                                  rstd, AscendC::GetUserWorkspace(workspace)};
-    if (TILING_KEY_IS(NK_KEY_WHOLE_ROWS)) {
-        nk::RunRowNorm<false>(at, plan);
-    } else if (TILING_KEY_IS(NK_KEY_SLICED_ROWS)) {
-        nk::RunRowNorm<true>(at, plan);
+    nk::Operands operands(plan, workspace);
+    operands.Bind(nk::kX, x);
+    operands.Bind(nk::kScale, scale);
+    operands.Bind(nk::kShift, shift);
+    operands.Bind(nk::kWeight, weight);
+    operands.Bind(nk::kBias, bias);
+    operands.Bind(nk::kOut, out);
+    operands.Bind(nk::kMean, mean);
+    operands.Bind(nk::kSpread, rstd);
+    AscendC::TPipe pipe;
+    const nk::UnifiedBuffer ub(pipe, plan.totalBytes);
+    if (TILING_KEY_IS(2)) {
+        nk::RunForward<2>(plan, operands, ub);
+    } else if (TILING_KEY_IS(3)) {
+        nk::RunForward<3>(plan, operands, ub);
     }
 }

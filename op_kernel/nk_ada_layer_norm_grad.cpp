@@ -6,19 +6,26 @@ extern "C" __global__ __aicore__ void nk_ada_layer_norm_grad(GM_ADDR dy, GM_ADDR
                                                              GM_ADDR pdShift, GM_ADDR pdGamma, GM_ADDR pdBeta,
                                                              GM_ADDR workspace, GM_ADDR tiling) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIV_1_0);
-    REGISTER_TILING_DEFAULT(nk::RowNormGradTiling);
+    REGISTER_TILING_DEFAULT(nk::RowGradTiling);
     GET_TILING_DATA(plan, tiling);
-    const nk::RowNormGradAddresses at{dy,
-                                      x,
-                                      rstd,
-                                      mean,
-                                      {scale, nullptr, gamma, beta},
-                                      pdX,
-                                      {pdScale, pdShift, pdGamma, pdBeta},
-                                      AscendC::GetUserWorkspace(workspace)};
-    if (TILING_KEY_IS(NK_KEY_WHOLE_ROWS)) {
-        nk::RunRowNormGrad<false>(at, plan);
-    } else if (TILING_KEY_IS(NK_KEY_SLICED_ROWS)) {
-        nk::RunRowNormGrad<true>(at, plan);
+    nk::Operands operands(plan.rows, workspace);
+    operands.Bind(nk::kGrad, dy);
+    operands.Bind(nk::kX, x);
+    operands.Bind(nk::kSpread, rstd);
+    operands.Bind(nk::kMean, mean);
+    operands.Bind(nk::kScale, scale);
+    operands.Bind(nk::kWeight, gamma);
+    operands.Bind(nk::kBias, beta);
+    operands.Bind(nk::kGradX, pdX);
+    operands.Bind(nk::kGradScale, pdScale);
+    operands.Bind(nk::kGradShift, pdShift);
+    operands.Bind(nk::kGradWeight, pdGamma);
+    operands.Bind(nk::kGradBias, pdBeta);
+    AscendC::TPipe pipe;
+    const nk::UnifiedBuffer ub(pipe, plan.rows.totalBytes);
+    if (TILING_KEY_IS(2)) {
+        nk::RunBackward<2>(plan, operands, ub);
+    } else if (TILING_KEY_IS(3)) {
+        nk::RunBackward<3>(plan, operands, ub);
     }
 }

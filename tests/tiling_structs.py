@@ -1,6 +1,7 @@
 """The kernels' tiling structs as ctypes, read from their headers so that the two cannot drift apart."""
 
 import ctypes
+import math
 import re
 from functools import cache
 from pathlib import Path
@@ -24,13 +25,15 @@ def _headers():
 def _ctype(name):
     if name in SCALARS:
         return SCALARS[name]
-    if enum := re.search(rf"enum class {name} : (\w+)", _headers()):
+    if enum := re.search(rf"enum (?:class )?{name} : (\w+)", _headers()):
         return SCALARS[enum[1]]
     fields = []
     body = re.search(rf"struct {name} {{(.*?)}};", _headers(), re.DOTALL)[1]
-    for kind, field, bound in re.findall(r"(\w+) (\w+)(?:\[(\w+)\])?;", body):
-        length = bound and int(re.search(rf"{bound} = (\d+)", _headers())[1])
-        fields.append((field, _ctype(kind) * length if bound else _ctype(kind)))
+    for kind, field, bounds in re.findall(r"(\w+) (\w+)((?:\[\w+\])*);", body):
+        ctype = _ctype(kind)
+        for bound in reversed(re.findall(r"\w+", bounds)):
+            ctype *= int(bound if bound.isdigit() else re.search(rf"{bound} = (\d+)", _headers())[1])
+        fields.append((field, ctype))
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
@@ -45,7 +48,8 @@ def read_leading_struct(name, data):
 
 def fields_of(struct):
     """For comparing two structs, which ctypes does by identity."""
-    return {field: getattr(struct, field) for field, _ in struct._fields_}
+    values = {field: getattr(struct, field) for field, _ in struct._fields_}
+    return {field: list(v) if isinstance(v, ctypes.Array) else v for field, v in values.items()}
 
 
 def stagings_in(struct):
@@ -56,3 +60,29 @@ def stagings_in(struct):
             yield from [value] * (value.slots * value.slotBytes > 0)
         elif isinstance(value, ctypes.Structure):
             yield from stagings_in(value)
+
+
+def partition_of(tiling):
+    """Both tiling structs start with it."""
+    return read_leading_struct("RowPartition", tiling.data)
+
+
+def check_partition(tiling, rows, width):
+    """The plan visits each element once."""
+    cut = partition_of(tiling)
+    assert (math.prod(cut.sizes), cut.groups * cut.groupRows, cut.width) == (rows, rows, width)
+    assert cut.groupRows % cut.grain == 0
+    assert 1 <= cut.parts <= cut.groupRows // cut.grain
+    assert 1 <= cut.teams <= cut.groups * cut.parts <= cut.groups + 8 * 72
+    assert tiling.block_dim == cut.teams * cut.teamCores
+    assert cut.slices == math.ceil(width / cut.sliceWidth)
+    assert cut.teamCores == math.ceil(cut.slices / cut.slicesPerCore)
+    assert tiling.key % 2 == 1 or cut.slices == 1
+    assert 1 <= cut.tileInner * cut.tileOuter <= min(cut.bandRows, 255)
+    assert cut.tileOuter == 1 or cut.tileInner == cut.grain == cut.sizes[-1]
+    assert cut.bandRows % cut.grain == 0
+    if cut.teamCores > 1 and cut.firstPass == 0:
+        # Every core must reach the SyncAll exactly once.
+        assert cut.teams == cut.groups * cut.parts
+        assert cut.bandRows >= math.ceil(cut.groupRows / cut.parts)
+        assert tiling.schedule_mode == 1

@@ -33,7 +33,8 @@ public:
 
     __aicore__ inline void Accumulate(const Floats& src, const Tile& tile) const {
         for (uint32_t row = 0; row < tile.rows; row += copies_) {
-            Update<Op::kAdd>(data_, src[row * tile.pitch], LanesFrom(row, tile));
+            Issue<Op::kAdd>(data_, data_, src[row * tile.pitch], static_cast<int32_t>(LanesFrom(row, tile)));
+            AscendC::PipeBarrier<PIPE_V>();
         }
     }
 

@@ -20,9 +20,20 @@ __aicore__ inline uint32_t Lanes(const Tile& tile) {
     return tile.rows * tile.pitch;
 }
 
+__aicore__ inline Repeats RepeatsOver(const Tile& tile) {
+    return RepeatsOver(Lanes(tile));
+}
+
 __aicore__ inline Tile RowTile(int64_t offset, uint32_t columns) {
     return Tile{offset, columns, 1, columns, PitchFor(columns)};
 }
+
+// `count` tiles like `first`, `stride` elements apart in global memory and end to end in the Unified Buffer.
+struct TileStack {
+    Tile first;
+    int64_t stride;
+    uint32_t count;
+};
 
 class GlobalArray {
 public:
@@ -30,8 +41,8 @@ public:
     __aicore__ inline GlobalArray(GM_ADDR address, ElementType type) : address_(address), type_(type) {}
 
     __aicore__ inline bool Present() const { return type_ != ElementType::kAbsent; }
-    // For an optional output. GE gives one that no node reads a null address, and need not tell tiling.
-    __aicore__ inline GlobalArray UnlessNull() const { return address_ == nullptr ? GlobalArray() : *this; }
+    // GE gives an optional output that no node reads a null address, and need not tell tiling.
+    __aicore__ inline bool HasMemory() const { return address_ != nullptr; }
     __aicore__ inline uint32_t ElementBytes() const { return type_ == ElementType::kFloat32 ? 4 : 2; }
 
     __aicore__ inline void CopyIn(const Bytes& dst, const Tile& tile) const {
@@ -48,6 +59,29 @@ public:
         AscendC::DataCopyPad(At(tile), src, params);
     }
 
+    // Takes any strides from 0 up, in as few copies as they allow.
+    __aicore__ inline void CopyIn(const Bytes& dst, TileStack stack) const {
+        Tile& tile = stack.first;
+        if (tile.rows == 1 || (tile.stride == tile.columns && tile.pitch == tile.columns)) {
+            const uint32_t columns = (tile.rows - 1) * tile.pitch + tile.columns;
+            stack = TileStack{Tile{tile.offset, stack.stride, stack.count, columns, Lanes(tile)}, 0, 1};
+        } else if (stack.stride == tile.rows * tile.stride) {
+            tile.rows *= stack.count;
+            stack.count = 1;
+        }
+        // The gap between two bursts of one copy is an unsigned 32-bit number of bytes.
+        constexpr uint64_t kLongestGap = UINT32_MAX / sizeof(float);
+        const bool oneCopy = static_cast<uint64_t>(tile.stride - tile.columns) <= kLongestGap;
+        Tile piece = tile;
+        piece.rows = oneCopy ? tile.rows : 1;
+        for (uint32_t index = 0; index < stack.count; ++index) {
+            for (uint32_t row = 0; row < tile.rows; row += piece.rows) {
+                piece.offset = tile.offset + index * stack.stride + row * tile.stride;
+                CopyIn(dst[(index * tile.rows + row) * tile.pitch * ElementBytes()], piece);
+            }
+        }
+    }
+
     // For float32 arrays, which need no staging.
     __aicore__ inline void CopyIn(const Floats& dst, const Tile& tile) const {
         CopyIn(dst.ReinterpretCast<uint8_t>(), tile);
@@ -57,26 +91,22 @@ public:
     }
 
     __aicore__ inline void Widen(const Floats& dst, const Bytes& stored, uint32_t count) const {
-        if (type_ == ElementType::kBfloat16) {
-            AscendC::Cast(dst, stored.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, count);
-        } else if (type_ == ElementType::kFloat16) {
-            AscendC::Cast(dst, stored.ReinterpretCast<half>(), AscendC::RoundMode::CAST_NONE, count);
-        } else {
-            AscendC::Muls(dst, stored.ReinterpretCast<float>(), 1.0F, static_cast<int32_t>(count));
-        }
-        AscendC::PipeBarrier<PIPE_V>();
+        WidenOver(dst, stored, static_cast<int32_t>(count));
+    }
+
+    __aicore__ inline void Widen(const Floats& dst, const Bytes& stored, const Repeats& repeats) const {
+        WidenOver(dst, stored, repeats.mask, repeats.count,
+                  AscendC::UnaryRepeatParams(1, 1, kBlockFloats, RepeatBlocks()));
     }
 
     // The one rounding of a result: to nearest, ties to even.
     __aicore__ inline void Narrow(const Bytes& stored, const Floats& src, uint32_t count) const {
-        if (type_ == ElementType::kBfloat16) {
-            AscendC::Cast(stored.ReinterpretCast<bfloat16_t>(), src, AscendC::RoundMode::CAST_RINT, count);
-        } else if (type_ == ElementType::kFloat16) {
-            AscendC::Cast(stored.ReinterpretCast<half>(), src, AscendC::RoundMode::CAST_RINT, count);
-        } else {
-            AscendC::Muls(stored.ReinterpretCast<float>(), src, 1.0F, static_cast<int32_t>(count));
-        }
-        AscendC::PipeBarrier<PIPE_V>();
+        NarrowOver(stored, src, static_cast<int32_t>(count));
+    }
+
+    __aicore__ inline void Narrow(const Bytes& stored, const Floats& src, const Repeats& repeats) const {
+        NarrowOver(stored, src, repeats.mask, repeats.count,
+                   AscendC::UnaryRepeatParams(1, 1, RepeatBlocks(), kBlockFloats));
     }
 
 private:
@@ -86,6 +116,36 @@ private:
         uint32_t globalGapBytes;
         uint32_t localGapBlocks;
     };
+
+    __aicore__ inline uint8_t RepeatBlocks() const {
+        return static_cast<uint8_t>(kRepeatFloats * ElementBytes() / kBlockBytes);
+    }
+
+    template <class... Extent>
+    __aicore__ inline void WidenOver(const Floats& dst, const Bytes& stored, const Extent&... extent) const {
+        if (type_ == ElementType::kBfloat16) {
+            AscendC::Cast(dst, stored.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE,
+                          extent...);
+        } else if (type_ == ElementType::kFloat16) {
+            AscendC::Cast(dst, stored.ReinterpretCast<half>(), AscendC::RoundMode::CAST_NONE, extent...);
+        } else {
+            AscendC::Muls(dst, stored.ReinterpretCast<float>(), 1.0F, extent...);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    template <class... Extent>
+    __aicore__ inline void NarrowOver(const Bytes& stored, const Floats& src, const Extent&... extent) const {
+        if (type_ == ElementType::kBfloat16) {
+            AscendC::Cast(stored.ReinterpretCast<bfloat16_t>(), src, AscendC::RoundMode::CAST_RINT,
+                          extent...);
+        } else if (type_ == ElementType::kFloat16) {
+            AscendC::Cast(stored.ReinterpretCast<half>(), src, AscendC::RoundMode::CAST_RINT, extent...);
+        } else {
+            AscendC::Muls(stored.ReinterpretCast<float>(), src, 1.0F, extent...);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
 
     __aicore__ inline AscendC::GlobalTensor<uint8_t> At(const Tile& tile) const {
         AscendC::GlobalTensor<uint8_t> start;

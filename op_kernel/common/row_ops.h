@@ -6,6 +6,23 @@
 
 namespace nk {
 
+// The whole blocks around a run of lanes. Vector instructions start on a block, so arithmetic on the run
+// covers all of these; done out of place, it gives the earlier lanes the values that they already had.
+struct Window {
+    uint32_t first;
+    uint32_t lanes;
+};
+
+__aicore__ inline Window WindowAround(uint32_t at, uint32_t lanes) {
+    const uint32_t first = at / kBlockFloats * kBlockFloats;
+    return Window{first, RoundUp(at + lanes, kBlockFloats) - first};
+}
+
+// Over one repeat, a window runs on to the end of its last: see Repeats.
+__aicore__ inline Repeats RepeatsOver(const Window& window) {
+    return Repeats{Smaller(window.lanes, kRepeatFloats), RepeatsOver(window.lanes).count};
+}
+
 class RowOps {
 public:
     __aicore__ inline RowOps(const UnifiedBuffer& ub, const RowScratch& scratch)
@@ -13,11 +30,12 @@ public:
           repeatResults_(ub.FloatsAt(scratch.repeatResults)),
           rowBlocks_(ub.FloatsAt(scratch.rowBlocks)) {}
 
-    // dst[row] = the sum (kAdd) or maximum (kMax) of that row. dst starts on a block, and the rest of its
-    // last block may get garbage. Block reductions take a cycle for 64 lanes and whole-repeat reductions
-    // seven, so the latter do at most the last step.
+    // dst[at + row] = the sum (kAdd) or maximum (kMax) of that row. The rest of the last block of dst may
+    // get garbage. Block reductions take a cycle for 64 lanes and whole-repeat reductions seven, so the
+    // latter do at most the last step.
     template <Op kOp>
-    __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile) const {
+    __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile,
+                                  uint32_t at = 0) const {
         Rows left{data, tile.rows, tile.columns, tile.pitch};
         for (uint32_t level = 0; left.columns > kRepeatFloats; ++level) {
             // Folding overwrites its input, so it is for scratch only.
@@ -27,33 +45,41 @@ public:
             }
             ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
         }
-        if (left.count >= kLeastRowsForBlocks) {
-            FinishByBlocks<kOp>(dst, left);
-        } else {
-            ReduceRepeats<kOp>(dst, left);
+        // A block reduction can only write from the start of a block.
+        const uint32_t unaligned = RoundUp(at, kBlockFloats) - at;
+        const uint32_t singly = left.count < unaligned + kLeastRowsForBlocks ? left.count : unaligned;
+        if (singly > 0) {
+            ReduceRepeats<kOp>(dst[at], Rows{left.data, singly, left.columns, left.pitch});
+        }
+        if (singly < left.count) {
+            FinishByBlocks<kOp>(dst[at + singly], Rows{left.data[singly * left.pitch], left.count - singly,
+                                                       left.columns, left.pitch});
         }
     }
 
-    // data[row, :] = data[row, :] op values[row]. `values` starts on a block.
+    // data[row, :] = data[row, :] op values[at + row]
     template <Op kOp>
-    __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Tile& tile) const {
-        AscendC::Brcb(rowBlocks_, values, static_cast<uint8_t>(CeilDiv(tile.rows, kBlockFloats)),
+    __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Tile& tile,
+                                     uint32_t at = 0) const {
+        const Window window = WindowAround(at, tile.rows);
+        AscendC::Brcb(rowBlocks_, values[window.first], static_cast<uint8_t>(window.lanes / kBlockFloats),
                       AscendC::BrcbRepeatParams(1, kBlockFloats));
         AscendC::PipeBarrier<PIPE_V>();
+        const Floats blocks = rowBlocks_[(at - window.first) * kBlockFloats];
         const uint32_t stripes = CeilDiv(tile.pitch, kRepeatFloats);
         const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
         if (tile.pitch % kRepeatFloats != 0 || (stripes < tile.rows && pitchBlocks <= kMaxStrideBlocks)) {
             const AscendC::BinaryRepeatParams downRows(1, 1, 0, pitchBlocks, pitchBlocks, 1);
             for (uint32_t column = 0; column < tile.pitch; column += kRepeatFloats) {
                 const uint64_t mask = Smaller(tile.pitch - column, kRepeatFloats);
-                Issue<kOp>(data[column], data[column], rowBlocks_, mask, static_cast<uint8_t>(tile.rows),
+                Issue<kOp>(data[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows),
                            downRows);
             }
         } else {
             const AscendC::BinaryRepeatParams alongRow(1, 1, 0, kBlockFloats, kBlockFloats, 0);
             for (uint32_t row = 0; row < tile.rows; ++row) {
                 const Floats lanes = data[row * tile.pitch];
-                Issue<kOp>(lanes, lanes, rowBlocks_[row * kBlockFloats], uint64_t{kRepeatFloats},
+                Issue<kOp>(lanes, lanes, blocks[row * kBlockFloats], uint64_t{kRepeatFloats},
                            static_cast<uint8_t>(stripes), alongRow);
             }
         }

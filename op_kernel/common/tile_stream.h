@@ -85,18 +85,10 @@ public:
         Prefetch();
     }
 
-    // Names the walk that starts by itself when this one ends, so that copies run on without a pause.
-    __aicore__ inline void Follow(const TileWalk& walk) { following_ = walk; }
-
     __aicore__ inline void Next(const Floats& dst) {
         array_.Widen(dst, ring_.BeginDrain(), Lanes(TileAt(walk_, row_)));
         ring_.EndDrain();
         row_ += walk_.first.rows;
-        if (row_ >= walk_.rows) {
-            walk_ = following_;
-            following_.rows = 0;
-            row_ = 0;
-        }
         Prefetch();
     }
 
@@ -111,7 +103,6 @@ private:
     GlobalArray array_;
     SlotRing<HardEvent::MTE2_V, HardEvent::V_MTE2> ring_;
     TileWalk walk_ = {};
-    TileWalk following_ = {};
     int64_t row_ = 0;
 };
 

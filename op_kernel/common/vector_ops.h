@@ -96,6 +96,38 @@ __aicore__ inline void Offset(const Floats& dst, const Floats& src, float addend
     AscendC::PipeBarrier<PIPE_V>();
 }
 
+// An extent in whole repeats. It takes under half the code of a count, which switches the mask's mode there
+// and back, but it runs on to the end of its last repeat: every buffer must have room for that.
+struct Repeats {
+    uint64_t mask;
+    uint8_t count;
+};
+
+__aicore__ inline Repeats RepeatsOver(uint32_t lanes) {
+    return Repeats{kRepeatFloats, static_cast<uint8_t>(CeilDiv(lanes, kRepeatFloats))};
+}
+
+template <Op kOp>
+__aicore__ inline void Compute(const Floats& dst, const Floats& a, const Floats& b, const Repeats& repeats) {
+    Issue<kOp>(dst, a, b, repeats.mask, repeats.count, AscendC::BinaryRepeatParams());
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+template <Op kOp>
+__aicore__ inline void Update(const Floats& dst, const Floats& src, const Repeats& repeats) {
+    Compute<kOp>(dst, dst, src, repeats);
+}
+
+__aicore__ inline void Scale(const Floats& dst, const Floats& src, float factor, const Repeats& repeats) {
+    AscendC::Muls(dst, src, factor, repeats.mask, repeats.count, AscendC::UnaryRepeatParams());
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+__aicore__ inline void Offset(const Floats& dst, const Floats& src, float addend, const Repeats& repeats) {
+    AscendC::Adds(dst, src, addend, repeats.mask, repeats.count, AscendC::UnaryRepeatParams());
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
 // Multiplying by one keeps the sign of a zero, and takes any count.
 __aicore__ inline void Assign(const Floats& dst, const Floats& src, uint32_t count) {
     Scale(dst, src, 1.0F, count);
@@ -127,7 +159,8 @@ template <Op kOp>
 __aicore__ inline void FoldRows(const Floats& data, uint32_t rows, uint32_t pitch) {
     while (rows > 1) {
         const uint32_t kept = CeilDiv(rows, 2U);
-        Update<kOp>(data, data[kept * pitch], (rows - kept) * pitch);
+        Issue<kOp>(data, data, data[kept * pitch], static_cast<int32_t>((rows - kept) * pitch));
+        AscendC::PipeBarrier<PIPE_V>();
         rows = kept;
     }
 }

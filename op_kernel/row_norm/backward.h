@@ -1,124 +1,147 @@
-// The backward in one launch: the loop over rows, a barrier, then the partial sums in a fixed order.
+// The backward of every row operator, in one launch: the steps in reverse over all rows, a barrier, then the
+// parameters' gradients.
 #ifndef NK_ROW_NORM_BACKWARD_H
 #define NK_ROW_NORM_BACKWARD_H
 
-#include "backward_rows.h"
+#include "parameter_sums.h"
+#include "steps.h"
 
 namespace nk {
 
-// Adds the units' column sums and writes the parameter gradients. Cores share out the columns, so each
-// element has one writer and one order of summation.
-class PartialSumReducer {
-public:
-    __aicore__ inline PartialSumReducer(GM_ADDR workspace, const Parameters& parameters,
-                                        const Parameters& gradients, const RowNormGradTiling& tiling,
-                                        const UnifiedBuffer& ub)
-        : tiling_(tiling),
-          plan_(tiling.finish),
-          workspace_(workspace, ElementType::kFloat32),
-          affine_(plan_.modulation.gradScale.slots > 0 ? parameters.AffineOnly() : Parameters(), 0.0F, ub,
-                  plan_.factors),
-          totals_(ub, plan_.totals),
-          modulation_(plan_.modulation.scale.slots > 0 ? parameters.scale : GlobalArray(), tiling.scaleOffset,
-                      tiling.perToken ? Parameters() : gradients, affine_, totals_, ub, plan_.modulation),
-          gradGamma_(gradients.gamma.UnlessNull(), ub, plan_.gradGamma),
-          gradBeta_(gradients.beta.UnlessNull(), ub, plan_.gradBeta),
-          dySums_(ub.FloatsAt(plan_.dySums)),
-          productSums_(ub.FloatsAt(plan_.productSums)),
-          landing_(ub.FloatsAt(plan_.landing)) {}
+// RowSchedule::Run() calls these.
+template <uint32_t kKey>
+class RowBackward {
+    using Key = Steps<kKey>;
 
-    __aicore__ inline void Run() {
-        const int64_t step = AscendC::GetBlockNum() * plan_.tileColumns;
-        for (int64_t column = AscendC::GetBlockIdx() * plan_.tileColumns; column < plan_.width;
-             column += step) {
-            const auto first = static_cast<uint32_t>(column);
-            const uint32_t columns = Smaller(plan_.tileColumns, plan_.width - first);
-            ReduceColumns(Slice{first, first, columns, PitchFor(columns)});
+public:
+    __aicore__ inline RowBackward(Workbench& bench, const ColumnSumPlan& sums)
+        : bench_(bench), sums_(bench, sums), load_(bench), norm_(bench), store_(bench) {}
+
+    __aicore__ inline void Prepare() const { store_.Prepare(true); }
+
+    // All that it loads shares one round trip.
+    __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
+        if (columns) {
+            sums_.Clear<Key::kSliced>(visit);
+        }
+        Fence<HardEvent::V_MTE2>();
+        if constexpr (Key::kNormalises) {
+            if (band) {
+                norm_.RequestBand(visit);
+            }
+        }
+        if (columns) {
+            bench_.RequestFactors(visit);
+        }
+        if constexpr (Key::kSliced) {
+            sums_.RequestEarlierSums(visit);
+        }
+        Fence<HardEvent::MTE2_V>();
+        if constexpr (Key::kNormalises) {
+            if (band) {
+                norm_.OpenBand(visit);
+            }
+        }
+        if (columns) {
+            bench_.BuildFactors(visit.tile.pitch);
         }
     }
+
+    __aicore__ inline void Fetch(const Visit* now, const Visit* next) const {
+        const bool late = Key::Load::kReadsLateInBackward && now != nullptr && Key::Finishes(*now);
+        bench_.Fetch(late ? now : nullptr, next, load_, store_);
+    }
+
+    __aicore__ inline void Unpack(const Visit& visit) const {
+        bench_.earlyIn.Acquire();
+        store_.UnpackGrad(visit);
+        if constexpr (Key::kNormalises) {
+            bench_.earlyIn.Widen(kX, bench_.Spare(), RepeatsOver(visit.tile));
+        }
+        bench_.earlyIn.Release();
+    }
+
+    __aicore__ inline void Work(const Visit& visit) const {
+        // The finish pass gives the gradient of what was normalised, which nothing may need.
+        const bool projects = bench_.tiling.partition.lastPass == kFinishPass;
+        if constexpr (Key::kNormalises) {
+            ThroughNorm(visit, projects);
+        }
+        if (projects && Key::Finishes(visit)) {
+            load_.Backward(visit.tile, sums_);
+        }
+    }
+
+    __aicore__ inline void CloseColumns(const Visit& visit) const { sums_.Close<Key::kSliced>(visit); }
+
+    __aicore__ inline void MergeSlice(bool first, bool last) const {
+        if constexpr (Key::kNormalises) {
+            if (bench_.tiling.partition.lastPass == kFinishPass) {
+                norm_.MergeSlice(first, last);
+            }
+        }
+    }
+
+    __aicore__ inline void StoreBand(const Visit& /*visit*/) const {}
 
 private:
-    __aicore__ inline void ReduceColumns(const Slice& slice) {
-        const TileWalk walk{Tile{slice.column, plan_.width, plan_.tileBatches, slice.columns, slice.pitch},
-                            plan_.batches};
-        modulation_.Start(walk);
-        affine_.Build(0, slice, BorrowedBuffers{landing_, kFinishLandingRows, landing_});
-        totals_.Clear(slice.pitch);
-        for (int64_t batch = 0; batch < plan_.batches; batch += plan_.tileBatches) {
-            const Tile tile = TileAt(walk, batch);
-            FetchSums(tile);
-            modulation_.NextTile(tile);
-            Fence<HardEvent::MTE2_V>();
-            if (tiling_.layout.sums.sumsDy) {
-                FoldRows<Op::kAdd>(dySums_, tiling_.partition.parts, Lanes(tile));
-                modulation_.TakeDySums(dySums_, tile);
+    __aicore__ inline void ThroughNorm(const Visit& visit, bool projects) const {
+        const Tile& tile = visit.tile;
+        const bool measures = Key::Measures(visit);
+        const bool finishes = Key::Finishes(visit);
+        if (measures) {
+            store_.TakeGrad(tile, sums_);
+        }
+        norm_.CentreAndScale(visit);
+        if (measures) {
+            Compute<Op::kMul>(bench_.Product(), bench_.Values(), bench_.Spare(), RepeatsOver(tile));
+            store_.TakeProduct(tile, sums_);
+        }
+        if (!projects) {
+            return;
+        }
+        // Multiplies and sums dy * z, then dy. As a loop, the long code of the row reduction stands once.
+        for (uint32_t sum = NormGrad::kOfProduct; sum <= NormGrad::kOfGrad; ++sum) {
+            const bool ofGrad = sum == NormGrad::kOfGrad;
+            const bool needed = sum < norm_.RowSums();
+            const Floats terms = ofGrad ? bench_.Values() : bench_.Product();
+            if (ofGrad) {
+                store_.Modulate(terms, tile);
             }
-            if (tiling_.layout.sums.sumsProduct) {
-                FoldRows<Op::kAdd>(productSums_, tiling_.partition.parts, Lanes(tile));
-                modulation_.TakeProductSums(productSums_, tile);
+            if (ofGrad || measures) {
+                bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
             }
-            // The next sums land on these. The first ones need not wait, and load while the factors are
-            // built.
-            Fence<HardEvent::V_MTE2>();
+            if (needed && measures) {
+                norm_.SumRows(sum, terms, visit);
+            }
+            if (needed && finishes) {
+                norm_.Announce(sum);
+            }
         }
-        const Tile row = RowTile(slice.column, slice.columns);
-        if (gradGamma_.Present()) {
-            gradGamma_.Put(totals_.product.Total(slice.pitch), row);
-        }
-        if (gradBeta_.Present()) {
-            gradBeta_.Put(totals_.dy.Total(slice.pitch), row);
-        }
-    }
-
-    __aicore__ inline void FetchSums(const Tile& tile) const {
-        if (tiling_.layout.sums.sumsDy) {
-            LoadParts(dySums_, 0, tile);
-        }
-        if (tiling_.layout.sums.sumsProduct) {
-            LoadParts(productSums_, tiling_.productSumsAt, tile);
+        if (finishes) {
+            norm_.Project(visit);
         }
     }
 
-    // Stacks every part's copy of the tile. They are evenly spaced, and one copy, if it has all batches.
-    __aicore__ inline void LoadParts(const Floats& dst, int64_t start, const Tile& tile) const {
-        const uint32_t parts = tiling_.partition.parts;
-        const uint32_t partsPerCopy = tile.rows == plan_.batches ? parts : 1;
-        Tile source = tile;
-        source.rows *= partsPerCopy;
-        for (uint32_t part = 0; part < parts; part += partsPerCopy) {
-            source.offset = start + part * plan_.batches * plan_.width + tile.offset;
-            workspace_.CopyIn(dst[part * Lanes(tile)], source);
-        }
-    }
-
-    const RowNormGradTiling& tiling_;
-    const PartialSumPlan& plan_;
-    GlobalArray workspace_;
-    ColumnFactors affine_;
-    ColumnSums totals_;
-    ModulationGrad modulation_;
-    TileWriter gradGamma_;
-    TileWriter gradBeta_;
-    Floats dySums_;
-    Floats productSums_;
-    Floats landing_;
+    Workbench& bench_;
+    ColumnSums sums_;
+    typename Key::Load load_;
+    typename Key::MiddleGrad norm_;
+    typename Key::Store store_;
 };
 
-template <bool kSliced>
-__aicore__ inline void RunRowNormGrad(const RowNormGradAddresses& at, const RowNormGradTiling& tiling) {
-    AscendC::TPipe pipe;
-    const UnifiedBuffer ub(pipe, tiling.totalBytes);
-    const Parameters parameters(at.parameters, tiling.parameters);
-    const Parameters gradients(at.gradients, tiling.gradients);
+template <uint32_t kKey>
+__aicore__ inline void RunBackward(const RowGradTiling& tiling, const Operands& operands,
+                                   const UnifiedBuffer& ub) {
     {
-        RowNormBackward rows(at, parameters, gradients, tiling, ub);
-        rows.Run<kSliced>();
+        Workbench bench(tiling.rows, operands, ub);
+        RowBackward<kKey> kernel(bench, tiling.columnSums);
+        RowSchedule<Steps<kKey>::kSliced>(tiling.rows.partition).Run(kernel);
     }
-    if (tiling.layout.sums.sumsDy || tiling.layout.sums.sumsProduct) {
+    if (tiling.gradients.jobCount > 0) {
         // This also drains the core's own pipes, so the Unified Buffer is free for another layout.
         AscendC::SyncAll();
-        PartialSumReducer reducer(at.workspace, parameters, gradients, tiling, ub);
-        reducer.Run();
+        ParameterSums(tiling, operands, ub).Run();
     }
 }
 

@@ -12,44 +12,44 @@ namespace nk {
 class Moments {
 public:
     __aicore__ inline Moments(const Floats& start, uint32_t stride)
-        : count(start),
+        : squares(start),
           pivot(start[stride]),
           offset(start[2 * stride]),
-          squares(start[3 * stride]),
+          count(start[3 * stride]),
           stride_(stride) {}
 
     __aicore__ inline void Reset(uint32_t columns) const {
         Fill(count, CountAsFloat(columns), stride_);
-        Fill(pivot, 0.0F, (kMomentArrays - 1) * stride_);
+        Fill(squares, 0.0F, (kMomentArrays - 1) * stride_);
     }
 
     // The same arrays, from one lane on.
-    __aicore__ inline Moments From(uint32_t lane) const { return Moments(count[lane], stride_); }
+    __aicore__ inline Moments From(uint32_t lane) const { return Moments(squares[lane], stride_); }
 
     __aicore__ inline void CopyFrom(const Moments& other, uint32_t lanes) const {
         for (uint32_t array = 0; array < kMomentArrays; ++array) {
-            Assign(count[array * stride_], other.count[array * other.stride_], lanes);
+            Assign(squares[array * stride_], other.squares[array * other.stride_], lanes);
         }
     }
 
     // The pairwise update of Chan, Golub and LeVeque. `other` is overwritten.
     __aicore__ inline void Absorb(const Moments& other, uint32_t lanes) const {
         const Floats& delta = other.pivot;
-        Update<Op::kSub>(delta, pivot, lanes);
-        Update<Op::kSub>(other.offset, offset, lanes);
-        Update<Op::kAdd>(delta, other.offset, lanes);
+        Step<Op::kSub>(delta, delta, pivot, lanes);
+        Step<Op::kSub>(other.offset, other.offset, offset, lanes);
+        Step<Op::kAdd>(delta, delta, other.offset, lanes);
 
         const Floats& total = other.offset;
-        Compute<Op::kAdd>(total, count, other.count, lanes);
+        Step<Op::kAdd>(total, count, other.count, lanes);
         const Floats& step = other.count;  // of the mean: delta * other.count / total
-        Update<Op::kDiv>(step, total, lanes);
-        Update<Op::kMul>(step, delta, lanes);
-        Update<Op::kAdd>(offset, step, lanes);
+        Step<Op::kDiv>(step, step, total, lanes);
+        Step<Op::kMul>(step, step, delta, lanes);
+        Step<Op::kAdd>(offset, offset, step, lanes);
 
-        Update<Op::kMul>(delta, step, lanes);
-        Update<Op::kMul>(delta, count, lanes);
-        Update<Op::kAdd>(other.squares, delta, lanes);
-        Update<Op::kAdd>(squares, other.squares, lanes);
+        Step<Op::kMul>(delta, delta, step, lanes);
+        Step<Op::kMul>(delta, delta, count, lanes);
+        Step<Op::kAdd>(other.squares, other.squares, delta, lanes);
+        Step<Op::kAdd>(squares, squares, other.squares, lanes);
         Assign(count, total, lanes);
     }
 
@@ -62,12 +62,18 @@ public:
         }
     }
 
-    Floats count;
+    Floats squares;
     Floats pivot;
     Floats offset;
-    Floats squares;
+    Floats count;
 
 private:
+    template <Op kOp>
+    __aicore__ static inline void Step(const Floats& dst, const Floats& a, const Floats& b, uint32_t lanes) {
+        Issue<kOp>(dst, a, b, static_cast<int32_t>(lanes));
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
     uint32_t stride_;
 };
 

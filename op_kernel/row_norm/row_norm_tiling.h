@@ -1,167 +1,265 @@
-// Tiling data of the row norms: AdaLayerNorm, its RMS mode and LayerNorm, forward and backward.
+// Tiling data of the row kernel, which serves every row operator, forward and backward.
+// docs/architecture.md has a picture of the words used here: group, unit, band, tile and slice.
 #ifndef NK_ROW_NORM_ROW_NORM_TILING_H
 #define NK_ROW_NORM_ROW_NORM_TILING_H
 
 #include "../common/tiling_types.h"
 
-// TILING_KEY_IS takes only literals and macros.
-#define NK_KEY_WHOLE_ROWS 0
-#define NK_KEY_SLICED_ROWS 1
-
 namespace nk {
 
-// The backward passes each row's statistics as an instruction's scalar operand, in tiles of up to this many
-// rows that are this many times as wide as tall. In others an instruction a row costs more than it saves.
-constexpr uint32_t kMaxScalarRows = 16;
-constexpr uint32_t kColumnsPerScalarRow = 32;
+// A tiling key is a sum of these. Each key is compiled with only the steps that it names. CANN reads
+// the keys from the text of an entry file, so there they are plain numbers.
+constexpr uint32_t kKeySliced = 1;
+constexpr uint32_t kKeyTokenModulation = 2;
+constexpr uint32_t kKeyResidual = 4;
+constexpr uint32_t kKeyRotation = 8;
+constexpr uint32_t kKeyNoNorm = 16;
 
-constexpr uint32_t kMomentArrays = 4;       // see Moments
-constexpr uint32_t kRowSumArrays = 2;       // see RowTerms
-constexpr uint32_t kFinishLandingRows = 2;  // of PartialSumPlan::landing: gamma and beta
+// What an operand is to the kernel. kGradX is the gradient of kX, and so on; kGrad is that of the result.
+enum Role : uint8_t {
+    kX,
+    kY,
+    kGrad,
+    kGradTotal,
+    kGate,
+    kScale,
+    kShift,
+    kCos,
+    kSin,
+    kWeight,  // this and the later ones are dense
+    kBias,
+    kMean,
+    kSpread,  // rstd, or the variance
+    kOut,
+    kTotal,
+    kGradX,
+    kGradY,
+    kGradGate,
+    kGradScale,
+    kGradShift,
+    kGradWeight,
+    kGradBias,
+    kNoRole,
+};
+constexpr uint32_t kStridedRoles = 9;
+constexpr uint32_t kRoles = 22;
+static_assert(kStridedRoles == kWeight && kRoles == kNoRole);
+
+// The offset of a buffer that the plan leaves out. It is far outside the Unified Buffer, so a use faults.
+constexpr uint32_t kNoBuffer = 1U << 30;
+
+// Places in the workspace count in steps of this many bytes.
+constexpr int64_t kWorkspaceStep = 512;
+
+constexpr uint32_t kRowAxes = 4;
+
+// RepeatParameters() copies this many at a time.
+constexpr uint32_t kRepeatedColumns = 4096;
+
+// A whole row is measured and finished in one visit. A sliced row is visited once for each pass.
+enum Pass : uint8_t { kMeasurePass, kFinishPass };
 
 // How the rows and columns of x are dealt out.
 //
-// A batch is the rows that share one row of scale and shift. Each batch is cut into `parts` units of
-// nearly equal length, and each row group of cores takes a run of units. A unit is worked in blocks, whose
-// statistics stay in the Unified Buffer, and a block in tiles.
+// A group is a run of rows that share one row of each held operand. Each group is cut into `parts` units of
+// nearly equal length, and each team of cores takes a run of units. A unit is worked in bands, whose row
+// statistics stay in the Unified Buffer, and a band in tiles.
 //
-// A row too wide for a tile is cut into slices. A row group then has `columnGroups` cores, each with a run
-// of slices. Where that is more than one core they meet at a SyncAll, so it has one unit of one block.
+// A row too wide for a tile is cut into slices. A team then has `teamCores` cores, each with a run of slices.
+// Where that is more than one they meet at a SyncAll, so the team has one unit of one band.
 struct RowPartition {
-    int64_t batches;
-    int64_t rowsPerBatch;
-    int64_t batchStep;  // row s of batch b is row b * batchStep + s * rowStep of x
-    int64_t rowStep;    // above 1, a tile is one row
-    uint32_t width;
-    uint32_t period;  // the length of gamma and beta, which repeat along the row; no slice crosses it
+    int64_t sizes[kRowAxes];  // of the axes that number the rows, with leading ones as padding
+    int64_t groups;
+    int64_t groupRows;
+    uint32_t grain;  // units are cut at multiples of this many rows
     uint32_t parts;
-    uint32_t rowGroups;
-    uint32_t columnGroups;
-    uint32_t sliceWidth;
-    uint32_t slicesPerPeriod;
-    uint32_t slices;
-    uint32_t slicesPerGroup;
-    uint32_t tileRows;
-    uint32_t blockRows;
-    uint32_t slotsPerTile;  // a tile's statistics start on a block, so they are padded to this many
-    uint32_t blockSlots;
-};
-
-// The types of the small operands; kAbsent for one that is not given, or not needed.
-struct ParameterTypes {
-    ElementType scale;
-    ElementType shift;
-    ElementType gamma;
-    ElementType beta;
-};
-
-struct FactorLayout {
-    uint32_t multiplier;
-    uint32_t addend;
-    uint32_t copies;
-};
-
-struct RowNormLayout {
-    uint32_t values;
-    uint32_t squares;
-    FactorLayout factors;
-    uint32_t moments;       // kMomentArrays of blockSlots
-    uint32_t sliceMoments;  // the same
-    uint32_t rstd;
-    uint32_t ones;
-    uint32_t table;  // overlays buffers that are idle between the two reads of a sliced row
-    RowScratch scratch;
-    Staging x;
-    Staging out;
-    Staging scale;
-    Staging shift;
-    uint32_t totalBytes;
-};
-
-struct RowNormTiling {
-    RowPartition partition;
-    RowNormLayout layout;
-    ElementType xType;
-    ElementType outType;
-    ParameterTypes parameters;
-    bool centred;         // false for RMS
-    bool perToken;        // scale and shift have x's shape; all rows are then one batch
-    bool storesVariance;  // in place of rstd
-    float epsilon;
-    float scaleOffset;
-    float inverseWidth;
-};
-
-// Running column sums of dy and of dy * z, each times the modulation where that is already applied.
-struct ColumnSumLayout {
-    uint32_t dy;
-    uint32_t product;
-    uint32_t copies;
-    bool sumsDy;
-    bool sumsProduct;
-};
-
-struct ModulationGradLayout {
-    uint32_t modulation;
-    uint32_t spare;
-    Staging scale;
-    Staging gradScale;
-    Staging gradShift;
-};
-
-struct RowNormGradLayout {
-    uint32_t grad;
-    uint32_t centred;
-    uint32_t product;
-    FactorLayout factors;
-    ColumnSumLayout sums;
-    ModulationGradLayout token;
-    uint32_t mean;
-    uint32_t rstd;
-    uint32_t rowSums;    // kRowSumArrays of blockSlots
-    uint32_t sliceSums;  // the same
-    uint32_t coefficients;
-    uint32_t table;  // as in the forward
-    RowScratch scratch;
-    Staging x;
-    Staging dy;
-    Staging dx;
-};
-
-// After the rows, the cores share out the columns of the partial sums, which are [parts][batches][width].
-struct PartialSumPlan {
-    int64_t batches;
+    uint32_t teams;
+    uint32_t teamCores;
     uint32_t width;
-    uint32_t tileBatches;
-    uint32_t tileColumns;
-    uint32_t dySums;
-    uint32_t productSums;
-    uint32_t landing;
-    FactorLayout factors;
-    ColumnSumLayout totals;
-    ModulationGradLayout modulation;
-    Staging gradGamma;
-    Staging gradBeta;
+    uint32_t sliceWidth;
+    uint32_t slices;
+    uint32_t slicesPerCore;
+    // A tile is up to `tileInner` rows along the last axis. If that is all of it, the tile is up to
+    // `tileOuter` such runs along the axis before.
+    uint32_t tileInner;
+    uint32_t tileOuter;
+    uint32_t bandRows;
+    uint32_t bandLanes;  // of each array of row statistics: bandRows, rounded up to blocks
+    Pass firstPass;
+    Pass lastPass;
 };
 
-struct RowNormGradTiling {
+// An operand is streamed tile by tile through a ring, or held: read once for all the rows of a group.
+struct RowArray {
+    uint32_t staging;  // where a tile lies within its ring's slot, or where a held row lands
+    uint32_t workspaceAt;
+    ElementType type;
+    bool streamed;
+    bool inWorkspace;  // in place of the operand's own memory
+};
+
+// Streams that share their staging slots' flags, so that the number of events does not grow with them.
+constexpr uint32_t kMaxRingStreams = 4;
+struct Ring {
+    Staging staging;
+    Role roles[kMaxRingStreams];
+    uint32_t count;
+};
+
+// Vectors with one value for each column, built from the held operands.
+enum Factor : uint8_t { kMultiplier, kAddend, kHeldGate, kSwappedMultiplier, kSwappedAddend };
+constexpr uint32_t kFactors = 5;
+
+// One step of building a factor: factor = value, factor *= value or factor += value.
+enum class FoldOp : uint8_t { kSet, kMultiply, kAdd };
+struct Fold {
+    Role role;
+    Factor factor;
+    FoldOp op;
+};
+constexpr uint32_t kMaxFolds = 6;
+
+struct ColumnFactorPlan {
+    uint32_t buffers[kFactors];
+    uint32_t copies;  // rows of each; see ColumnVector
+    uint32_t spare;
+    uint32_t foldCount;
+    Fold folds[kMaxFolds];
+};
+
+// Arrays with one value for each row of a band, but for the last two, which are for each row of a tile.
+struct RowValues {
+    uint32_t mean;  // backward
+    uint32_t rstd;
+    uint32_t sums;       // forward: of x, then of x less its mean. Backward: see NormGrad
+    uint32_t sliceSums;  // backward: the same, of the present slice
+    uint32_t moments;    // forward: see Moments
+    uint32_t sliceMoments;
+    uint32_t table;  // of a team's exchange. It overlays buffers that are idle between the passes
+    uint32_t widths;
+    uint32_t spare;
+};
+constexpr uint32_t kMomentArrays = 4;
+constexpr uint32_t kRowSumArrays = 2;
+
+// The backward passes each row's numbers as an instruction's scalar operand, in tiles of up to this many
+// rows.
+constexpr uint32_t kMaxScalarRows = 16;
+
+// How each channel meets the other of its pair.
+enum class Pairing : uint8_t {
+    kSwapWords,    // neighbours of 16 bits are the two halves of a word
+    kHalves,       // the two halves of the turned channels each start on a block
+    kGatherPairs,  // any other case; Gather moves 5 lanes a cycle, not 64
+};
+
+constexpr uint32_t kOffsetScratchRows = 4;  // of RotationPlan::spare
+
+struct RotationPlan {
+    int64_t headStrides[2];  // of cos and sin, where a row is many heads
+    uint32_t headWidth;
+    uint32_t turned;  // channels
+    uint32_t span;    // elements from a table row's first entry to its last
+    uint32_t entryStride;
+    uint32_t entryPitch;  // of table rows as they are loaded
+    uint32_t tablePitch;  // and with an entry for each channel
+    uint32_t entries;
+    uint32_t tables[2];   // cos, sin
+    uint32_t offsets[2];  // Gather's, from entries to channels. kNoBuffer where the two are alike
+    uint32_t partners;    // Gather's, from each channel to the other of its pair
+    uint32_t signs;
+    uint32_t spare;
+    Pairing pairing;
+    bool interleaved;
+    bool entryPerPair;
+    bool acrossHeads;
+    bool tablePerHead;  // if not, one table row serves all the heads of a token
+};
+
+struct RowTiling {
     RowPartition partition;
-    RowNormGradLayout layout;
-    PartialSumPlan finish;
+    int64_t strides[kStridedRoles][kRowAxes];
+    RotationPlan rotation;
+    RowArray arrays[kRoles];
+    // The early rings serve the start of a tile's work, and the late ones its end.
+    Ring earlyIn;
+    Ring lateIn;
+    Ring earlyOut;
+    Ring lateOut;
+    // Float32 tiles.
+    uint32_t values;
+    uint32_t spare;
+    uint32_t product;
+    uint32_t modulation;
+    uint32_t scaleTerm;
+    ColumnFactorPlan factors;
+    RowValues rowValues;
+    RowScratch scratch;
     uint32_t totalBytes;
-    int64_t productSumsAt;  // in the workspace, in floats; the sums of dy come first
-    int64_t exchangeAt;
-    ElementType xType;
-    ElementType dyType;
-    ElementType dxType;
-    ParameterTypes parameters;
-    ParameterTypes gradients;
-    bool centred;
-    bool perToken;
-    bool loadsVariance;
+    uint32_t exchangeAt;
+    uint32_t period;  // of a weight and bias that repeat along the row, or 0
     float epsilon;
     float scaleOffset;
     float inverseWidth;
+    uint8_t centrings;  // 0 for RMS
+    bool spreadIsVariance;
+    bool gatePerRow;  // its last axis is 1
+    bool byScalars;
+};
+
+// The backward's running sums over the rows of a unit. m is a streamed scale, plus the offset.
+enum ColumnSum : uint8_t {
+    kSumOfGrad,           // dy
+    kSumOfProduct,        // dy * z, times m
+    kSumOfModulatedGrad,  // dy * m
+    kSumOfGateTerm,       // y times the gradient of total; the only one of the finish pass
+};
+constexpr uint32_t kColumnSums = 4;
+
+struct ColumnSumPlan {
+    uint32_t buffers[kColumnSums];
+    uint32_t workspaceAt[kColumnSums];  // of [part][group][column]
+    uint32_t copies;
+};
+
+// Float32 [part][axes...][column] in the workspace, times a held operand or kNoRole.
+struct SumTerm {
+    uint32_t workspaceAt;
+    Role factor;
+};
+constexpr uint32_t kMaxSumTerms = 2;
+
+// A parameter's gradient: the sum of its terms over the parts and over each axis that it does not keep.
+struct SumJob {
+    int64_t parts;
+    int64_t width;
+    int64_t pieces;  // tiles of the gradient; the cores take them in turn
+    SumTerm terms[kMaxSumTerms];
+    uint32_t tileParts;
+    uint32_t tileRows;  // along the last of its axes
+    uint32_t tileColumns;
+    uint8_t termCount;
+    uint8_t axes;      // the first so many of the partition's
+    uint8_t keptAxes;  // a bit for each
+    bool keepsColumns;
+    Role gradient;
+    ElementType type;
+};
+constexpr uint32_t kMaxSumJobs = 5;
+
+struct SumPlan {
+    SumJob jobs[kMaxSumJobs];
+    uint32_t jobCount;
+    uint32_t landing;
+    uint32_t total;
+    uint32_t factor;
+    uint32_t staging;
+};
+
+struct RowGradTiling {
+    RowTiling rows;
+    ColumnSumPlan columnSums;
+    SumPlan gradients;
 };
 
 }  // namespace nk

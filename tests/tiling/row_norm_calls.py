@@ -11,16 +11,10 @@ from normkit.cases import select_cases
 from normkit.cases.ada_layer_norm import EPSILON
 from normkit.cases.case import Sampler
 from support import assert_errors_pass
-from tiling_structs import read_leading_struct
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SOCS = {"Ascend910B1": 48, "Ascend910B3": 40}
 both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-
-
-def partition_of(tiling):
-    """Both tiling structs start with it."""
-    return read_leading_struct("RowPartition", tiling.data)
 
 
 def run_and_check(op_name, args):

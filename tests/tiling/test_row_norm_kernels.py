@@ -1,10 +1,11 @@
 """The Ascend C row kernels against float64, on both sides of every choice that tiling makes."""
 
-import random
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from row_norm_calls import (
     BF16,
     F16,
@@ -13,7 +14,6 @@ from row_norm_calls import (
     AdaCall,
     LayerNormCall,
     both_directions,
-    partition_of,
     random_ada_call,
     random_layer_norm_call,
 )
@@ -21,14 +21,18 @@ from row_norm_calls import (
 from normkit import aclnn
 from normkit.aclnn import host
 from normkit.cases import select_cases
-from tiling_structs import fields_of
+from tiling_structs import fields_of, partition_of
 
 both_chips = pytest.mark.parametrize("soc", SOCS)
 AFFINE = {"weight": F32, "bias": F16}
 
 
 def unit_rows(plan):
-    return -(-plan.rowsPerBatch // plan.parts)
+    return -(-plan.groupRows // plan.parts)
+
+
+def tile_rows(plan):
+    return plan.tileInner * plan.tileOuter
 
 
 # The call, the axis that grows, its range, and the choice that must differ between the two ends.
@@ -36,14 +40,14 @@ SWITCHES = {
     "slices": (AdaCall((1, 3, 0)), 2, 64, 20000, lambda plan: plan.slices > 1),
     "slices-fp32": (AdaCall((2, 2, 0), F32, F32, F32, **AFFINE), 2, 64, 20000, lambda plan: plan.slices > 1),
     "slices-per-token": (AdaCall((1, 3, 0), per_token=True, **AFFINE), 2, 64, 20000, lambda p: p.slices > 1),
-    "shared-rows": (AdaCall((0, 2, 12001), **AFFINE), 0, 1, 30, lambda plan: plan.columnGroups > 1),
-    "slices-per-core": (AdaCall((12, 2, 0)), 2, 12000, 60000, lambda plan: plan.slicesPerGroup > 1),
-    "parts": (AdaCall((0, 40, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
-    "units-per-core": (AdaCall((0, 3, 40)), 0, 1, 100, lambda p: p.batches * p.parts > p.rowGroups),
-    "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > plan.tileRows),
-    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: plan.tileRows >= 6),
-    "scalar-rows": (AdaCall((48, 0, 100)), 1, 2, 20, lambda plan: plan.tileRows * 32 > plan.width),
-    "blocks-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.blockRows),
+    "shared-rows": (AdaCall((0, 2, 12001), **AFFINE), 0, 1, 30, lambda plan: plan.teamCores > 1),
+    "slices-per-core": (AdaCall((12, 2, 0)), 2, 12000, 60000, lambda plan: plan.slicesPerCore > 1),
+    "parts": (AdaCall((0, 50, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
+    "units-per-core": (AdaCall((0, 3, 3000)), 0, 1, 100, lambda p: p.groups * p.parts > p.teams),
+    "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > tile_rows(plan)),
+    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: tile_rows(plan) >= 6),
+    "scalar-rows": (AdaCall((48, 0, 100)), 1, 1, 20, lambda plan: tile_rows(plan) * 32 > plan.width),
+    "bands-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.bandRows),
 }
 
 
@@ -80,27 +84,18 @@ def test_both_sides_of_a_reduction_step(width, backward):
 
 
 @both_directions
-def test_sliced_rows_carry_their_sums_from_block_to_block(backward):
-    # Parameters that repeat along the row make slices at a width where many rows are cheap.
-    LayerNormCall((48 * 1100, 2, 3), norm_axis=1, params_axis=2).check(backward)
+@pytest.mark.parametrize("shape", [(100, 2, 3), (3, 2, 9000), (2, 3000, 5)], ids=str)
+def test_parameters_that_repeat_along_the_row(shape, backward):
+    LayerNormCall(shape, norm_axis=1, params_axis=2).check(backward)
 
 
 @both_directions
-@both_chips
-def test_random_ada_calls(soc, backward):
-    rng = random.Random(SOCS[soc])
+@settings(max_examples=2 * settings().max_examples)
+@given(rng=st.randoms(), soc=st.sampled_from(list(SOCS)))
+def test_random_calls(backward, rng, soc):
     with aclnn.use_soc(soc):
-        for _ in range(40):
-            random_ada_call(rng, 200_000, 120_000).check(backward)
-
-
-@both_directions
-@both_chips
-def test_random_layer_norm_calls(soc, backward):
-    rng = random.Random(SOCS[soc])
-    with aclnn.use_soc(soc):
-        for _ in range(40):
-            random_layer_norm_call(rng, 8000).check(backward)
+        random_ada_call(rng, 200_000, 120_000).check(backward)
+        random_layer_norm_call(rng, 8000).check(backward)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 32), (3, 0, 32), (3, 0, 20000), (0, 4, 20000), (3, 4, 0)])

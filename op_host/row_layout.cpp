@@ -1,0 +1,180 @@
+// Where the row kernel's buffers lie in the Unified Buffer.
+//
+// Nearly every pass updates the values or the product tile in place, or adds one of them into something. So
+// those come first and in the low bank half, and what meets them comes last, in the high half and in another
+// 64 KiB: see BankHalf.
+#include <algorithm>
+
+#include "row_steps.h"
+
+namespace nk {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+
+class RowLayout {
+public:
+    RowLayout(const RowProblem& problem, const TileShape& tile, RowSteps& steps)
+        : problem_(problem),
+          tile_(tile),
+          steps_(steps),
+          tiling_(steps.tiling),
+          lanes_(tile.Rows() * tile.pitch),
+          tableRows_(problem.rotation ? TableRows() : 0) {}
+
+    uint64_t Fill(ColumnSumPlan& sums) {
+        const bool multiplies = steps_.backward && steps_.normalises;
+        tiling_.values = Floats(lanes_, BankHalf::kLow);
+        if (!steps_.backward) {
+            tiling_.spare = Floats(lanes_, BankHalf::kHigh);
+        }
+        tiling_.product = Floats(multiplies || problem_.rotation ? lanes_ : 0, BankHalf::kLow);
+        BorrowIdleTiles();
+        PlaceRowValues();
+        for (Ring* ring : {&tiling_.earlyIn, &tiling_.lateOut, &tiling_.lateIn, &tiling_.earlyOut}) {
+            PlaceRing(*ring,
+                      ring == &tiling_.earlyIn || ring == &tiling_.lateOut ? tile_.slots : tile_.sideSlots);
+        }
+        if (problem_.rotation) {
+            PlaceRotation();
+        }
+        const bool perToken = steps_.backward && steps_.Streams(kScale);
+        const bool weighs = steps_.factors[kMultiplier] || steps_.factors[kAddend];
+        tiling_.modulation = Floats(perToken ? lanes_ : 0, BankHalf::kHigh);
+        tiling_.scaleTerm = Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
+        PlaceColumnVectors(sums);
+        if (steps_.backward) {
+            tiling_.spare = Floats(lanes_, BankHalf::kHigh);
+            tiling_.factors.spare = tiling_.spare;
+        }
+        tiling_.scratch = ub_.Scratch(tile_.Rows(), steps_.normalises ? tile_.pitch : 0);
+        Floats(kRepeatFloats);  // extends rowBlocks, since a tile's row values may start inside a block
+        // The sign goes into all of a tile's table rows with one instruction.
+        return tableRows_ > kMaxRepeats ? UINT64_MAX : ub_.Bytes();
+    }
+
+private:
+    // The kernel's instructions run on to the end of a repeat, of 32-bit words where it swaps 16-bit pairs.
+    static int64_t Padded(int64_t lanes) { return RoundUp64(lanes, 2 * int64_t{kRepeatFloats}); }
+
+    uint32_t Floats(int64_t count) {
+        return count > 0 ? ub_.Floats(RoundUp64(count, kRepeatFloats)) : kNoBuffer;
+    }
+    uint32_t Floats(int64_t count, BankHalf half) {
+        return count > 0 ? ub_.Floats(Padded(count), half) : kNoBuffer;
+    }
+
+    int64_t TableRows() const {
+        const RotationPlan& plan = tiling_.rotation;
+        if (plan.acrossHeads) {
+            return tile_.Rows() *
+                   (plan.tablePerHead ? std::max<int64_t>(tile_.pitch / plan.tablePitch, 1) : 1);
+        }
+        return plan.tablePerHead ? tile_.Rows() : tile_.outer;
+    }
+
+    // Between two visits the tiles laid out so far take the held operands as they land, or a team's table.
+    void BorrowIdleTiles() {
+        ColumnFactorPlan& factors = tiling_.factors;
+        const Fold* folds = factors.folds;
+        const bool combines = std::any_of(folds, folds + factors.foldCount,
+                                          [](const Fold& fold) { return fold.op != FoldOp::kSet; });
+        int64_t landed = combines && !steps_.backward ? Padded(tile_.pitch) * kFloatBytes : 0;
+        factors.spare = 0;
+        for (const Fold* fold = folds; fold != folds + factors.foldCount; ++fold) {
+            if (std::none_of(folds, fold,
+                             [fold](const Fold& earlier) { return earlier.role == fold->role; })) {
+                tiling_.arrays[fold->role].staging = static_cast<uint32_t>(landed);
+                landed += Padded(tile_.pitch) * BytesOf(tiling_.arrays[fold->role].type);
+            }
+        }
+        tiling_.rowValues.table = tile_.tableLanes > 0 ? 0 : kNoBuffer;
+        const int64_t table = (steps_.backward ? kRowSumArrays : kMomentArrays) * tile_.tableLanes;
+        const int64_t repeated = problem_.period > 0 ? kRepeatedColumns : 0;
+        Floats(std::max({landed / kFloatBytes, table, repeated}) -
+               static_cast<int64_t>(ub_.Bytes()) / kFloatBytes);
+    }
+
+    void PlaceRowValues() {
+        RowValues& at = tiling_.rowValues;
+        const int64_t band = steps_.normalises ? tile_.bandLanes : 0;
+        const int64_t window = tile_.Rows() + kBlockFloats;
+        const int64_t centrings = tiling_.centrings;
+        at.rstd = Floats(band);
+        at.spare = Floats(tile_.sliced && !steps_.backward ? std::max(band, window) : window);
+        if (steps_.backward) {
+            at.mean = Floats(centrings * band);
+            at.sums = Floats((1 + centrings) * band);
+            at.sliceSums = tile_.sliced ? Floats((1 + centrings) * band) : at.sums;
+            at.moments = at.sliceMoments = at.widths = kNoBuffer;
+        } else {
+            at.sums = Floats(centrings * band);
+            at.moments = Floats((tile_.sliced ? kMomentArrays : 1 + centrings) * band);
+            at.sliceMoments = tile_.sliced ? Floats(kMomentArrays * band) : at.moments;
+            at.widths = Floats(centrings > 0 ? window : 0);
+            at.mean = at.sliceSums = kNoBuffer;
+        }
+    }
+
+    void PlaceRing(Ring& ring, int64_t slots) {
+        int64_t slotBytes = 0;
+        for (size_t stream = 0; stream < ring.count; ++stream) {
+            const Role role = ring.roles[stream];
+            int64_t lanes = lanes_;
+            if (role == kCos || role == kSin) {
+                lanes = tableRows_ * tiling_.rotation.entryPitch;
+            } else if (role == kGate && tiling_.gatePerRow) {
+                lanes = tile_.Rows() * kShortPitchStep;
+            }
+            tiling_.arrays[role].staging = static_cast<uint32_t>(slotBytes);
+            slotBytes += Padded(lanes) * BytesOf(tiling_.arrays[role].type);
+        }
+        ring.staging = Staging{ub_.Floats(slots * slotBytes / kFloatBytes), static_cast<uint32_t>(slotBytes),
+                               static_cast<uint32_t>(ring.count > 0 ? slots : 0)};
+    }
+
+    void PlaceRotation() {
+        RotationPlan& plan = tiling_.rotation;
+        const int64_t channels = RoundUp64(plan.turned, kRepeatFloats);
+        const bool gathers = steps_.gathersTable[1] || plan.pairing == Pairing::kGatherPairs ||
+                             steps_.factors[kSwappedMultiplier] || steps_.factors[kSwappedAddend];
+        plan.tables[0] = Floats(tableRows_ * plan.tablePitch, BankHalf::kHigh);
+        plan.tables[1] = Floats(tableRows_ * plan.tablePitch, BankHalf::kLow);
+        plan.signs = Floats(channels, BankHalf::kHigh);
+        plan.entries = Floats(steps_.gathersTable[1] ? tableRows_ * plan.entryPitch : 0);
+        plan.offsets[0] = Floats(steps_.gathersTable[0] ? channels : 0);
+        plan.offsets[1] = Floats(steps_.gathersTable[1] ? channels : 0);
+        plan.partners = Floats(gathers ? channels : 0);
+        plan.spare = Floats(gathers ? kOffsetScratchRows * channels : 0);
+    }
+
+    void PlaceColumnVectors(ColumnSumPlan& sums) {
+        sums.copies = static_cast<uint32_t>(tile_.sumCopies);
+        for (size_t sum = 0; sum < kColumnSums; ++sum) {
+            sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * tile_.pitch : 0,
+                                       sum == kSumOfGateTerm ? BankHalf::kLow : BankHalf::kHigh);
+        }
+        tiling_.factors.copies = static_cast<uint32_t>(tile_.copies);
+        for (size_t factor = 0; factor < kFactors; ++factor) {
+            tiling_.factors.buffers[factor] =
+                Floats(steps_.factors[factor] ? tile_.copies * tile_.pitch : 0,
+                       factor >= kSwappedMultiplier ? BankHalf::kLow : BankHalf::kHigh);
+        }
+    }
+
+    const RowProblem& problem_;
+    const TileShape& tile_;
+    RowSteps& steps_;
+    RowTiling& tiling_;
+    int64_t lanes_;
+    int64_t tableRows_;
+    UbAllocator ub_;
+};
+
+}  // namespace
+
+uint64_t LayOut(const RowProblem& problem, const TileShape& tile, RowSteps& steps, ColumnSumPlan& sums) {
+    return RowLayout(problem, tile, steps).Fill(sums);
+}
+
+}  // namespace nk

@@ -1,0 +1,76 @@
+#include "row_problem.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "operator.h"
+
+namespace nk {
+
+RowProblem::RowProblem(const Dims& shape, size_t columnAxes)
+    : width(shape.Elements(shape.size() - columnAxes, shape.size())), axes_(shape.size() - columnAxes) {
+    Require(width <= kMaxRowWidth, "a row of x may have at most 2^26 elements, got ",
+            shape.Axes(axes_, shape.size()));
+    std::copy_n(shape.begin(), axes_, sizes.end() - axes_);
+}
+
+void RowProblem::Add(Role role, const Operand& operand) {
+    Place(role, operand, operand.sizes, operand.strides);
+}
+
+void RowProblem::Add(Role role, const Operand& operand, const Dims& rowsShape) {
+    Dims shape = rowsShape;
+    shape.push_back(width);
+    Place(role, operand, shape, DenseStrides(shape));
+}
+
+void RowProblem::AddLike(Role other, Role role, const Operand& operand) {
+    AddDense(role, operand);
+    operands[role].strides = Has(role) ? operands[other].strides : RowAxes{};
+}
+
+void RowProblem::AddDense(Role role, const Operand& operand) {
+    operands[role].type = TypeOf(operand);
+    operands[role].elements = Has(role) ? operand.sizes.Elements() : 0;
+}
+
+void RowProblem::Place(Role role, const Operand& operand, const Dims& shape, const Dims& strides) {
+    AddDense(role, operand);
+    for (size_t axis = 0; Has(role) && axis < axes_; ++axis) {
+        operands[role].strides[kRowAxes - axes_ + axis] = shape[axis] == 1 ? 0 : strides[axis];
+    }
+}
+
+void RowProblem::MergeAxes() {
+    size_t placed = kRowAxes;  // the axes from here on are done
+    for (size_t axis = kRowAxes; axis-- > 0;) {
+        const int64_t size = std::exchange(sizes[axis], 1);
+        const auto continues = [&](const RowOperand& operand) {
+            int64_t span = 0;
+            return !__builtin_mul_overflow(operand.strides[placed], sizes[placed], &span) &&
+                   operand.strides[axis] == span;
+        };
+        const bool merges =
+            size == 1 || (placed < kRowAxes && std::all_of(operands.begin(), operands.end(), continues));
+        placed -= merges ? 0 : 1;
+        for (RowOperand& operand : operands) {
+            const int64_t stride = std::exchange(operand.strides[axis], 0);
+            if (!merges) {
+                operand.strides[placed] = stride;
+            }
+        }
+        if (size != 1) {
+            sizes[placed] *= size;
+        }
+    }
+}
+
+int64_t RowProblem::Rows(size_t firstAxis, size_t endAxis) const {
+    int64_t rows = 1;
+    for (size_t axis = firstAxis; axis < endAxis; ++axis) {
+        rows *= sizes[axis];
+    }
+    return rows;
+}
+
+}  // namespace nk

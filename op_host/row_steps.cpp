@@ -1,0 +1,279 @@
+#include "row_steps.h"
+
+#include <algorithm>
+
+#include "cost.h"
+
+namespace nk {
+namespace {
+
+// A group costs a round trip for its held operands. Under this many elements the forward is quicker reading
+// them again for every row.
+constexpr int64_t kLeastForwardGroup = 8192;
+
+class StepChooser {
+public:
+    StepChooser(const RowProblem& problem, bool backward) : problem_(problem), tiling_(steps_.tiling) {
+        steps_.backward = backward;
+        steps_.normalises = problem.Has(kSpread);
+        steps_.key = steps_.normalises ? 0 : kKeyNoNorm;
+        steps_.groupAxes = GroupAxes();
+        for (size_t role = 0; role < kRoles; ++role) {
+            tiling_.arrays[role].type = problem.operands[role].type;
+        }
+        for (size_t role = 0; role < kStridedRoles; ++role) {
+            std::copy_n(problem.operands[role].strides.begin(), kRowAxes, tiling_.strides[role]);
+        }
+        tiling_.epsilon = problem.epsilon;
+        tiling_.scaleOffset = problem.scaleOffset;
+        tiling_.inverseWidth = static_cast<float>(1 / Real(std::max<int64_t>(problem.width, 1)));
+        tiling_.period = static_cast<uint32_t>(problem.period);
+        tiling_.spreadIsVariance = problem.spreadIsVariance;
+        tiling_.gatePerRow = problem.gatePerRow;
+        tiling_.centrings = problem.Has(kMean) ? 1 : 0;
+        tiling_.partition.firstPass = steps_.normalises ? kMeasurePass : kFinishPass;
+        tiling_.partition.lastPass = kFinishPass;
+    }
+
+    RowSteps Forward() {
+        Stream(tiling_.earlyIn, kX);
+        if (problem_.Has(kY)) {
+            steps_.key |= kKeyResidual;
+            Stream(tiling_.earlyIn, kY);
+            Stream(tiling_.earlyOut, kTotal);
+            Gate(tiling_.earlyIn);
+        }
+        // Sums of 16-bit values have bits to spare, but a float32 output shows their mean's rounding.
+        if (tiling_.centrings > 0 && (IsFloat32(kX) || IsFloat32(kOut))) {
+            tiling_.centrings = 2;
+        }
+        // The addend comes before a streamed scale, so the shift cannot be part of it then.
+        if (VariesInGroup(kScale) || VariesInGroup(kShift)) {
+            steps_.key |= kKeyTokenModulation;
+            Stream(tiling_.lateIn, kScale, VariesInGroup(kScale));
+            Stream(tiling_.lateIn, kShift);
+        }
+        Hold(kMultiplier, kScale, FoldOp::kMultiply);
+        Hold(kMultiplier, kWeight, FoldOp::kMultiply);
+        if (Hold(kAddend, kBias, FoldOp::kAdd)) {
+            Hold(kAddend, kScale, FoldOp::kMultiply);
+        }
+        Hold(kAddend, kShift, FoldOp::kAdd);
+        if (problem_.rotation) {
+            Rotation(*problem_.rotation, tiling_.lateIn, kX);
+            const bool swapsWords = tiling_.rotation.pairing == Pairing::kSwapWords;
+            steps_.factors[kSwappedMultiplier] = swapsWords && steps_.factors[kMultiplier];
+            steps_.factors[kSwappedAddend] = swapsWords && steps_.factors[kAddend];
+        }
+        Stream(tiling_.lateOut, kOut);
+        return steps_;
+    }
+
+    RowSteps Backward() {
+        Stream(tiling_.earlyIn, kGrad);
+        Stream(tiling_.earlyIn, kX);
+        if (problem_.rotation) {
+            Rotation(*problem_.rotation, tiling_.earlyIn, kGrad);
+        }
+        ModulationGrad();
+        Stream(tiling_.lateOut, kGradX);
+        const bool reachesBranch = problem_.Has(kGradY) || problem_.Has(kGradGate);
+        if (!reachesBranch && !problem_.Has(kGradX) && steps_.normalises) {
+            tiling_.partition.lastPass = kMeasurePass;
+        } else if (reachesBranch || problem_.Has(kGradTotal) || !(steps_.normalises || problem_.rotation)) {
+            ResidualGrad();
+        }
+        return steps_;
+    }
+
+private:
+    // As many axes as any shared operand varies along, if that leaves the rows of a group something to share.
+    size_t GroupAxes() const {
+        size_t axes = 0;
+        for (const Role role : {kGate, kScale, kShift, kGradGate, kGradScale, kGradShift}) {
+            size_t end = kRowAxes;
+            while (end > 0 && !problem_.Varies(role, end - 1)) {
+                --end;
+            }
+            const int64_t rows = problem_.Rows(end);
+            if (rows > 1 && (steps_.backward || rows * problem_.width >= kLeastForwardGroup)) {
+                axes = std::max(axes, end);
+            }
+        }
+        return axes;
+    }
+
+    bool VariesInGroup(Role role) const {
+        const RowAxes& strides = problem_.operands[role].strides;
+        return std::any_of(strides.begin() + steps_.groupAxes, strides.end(),
+                           [](int64_t stride) { return stride != 0; });
+    }
+
+    bool IsFloat32(Role role) const { return problem_.operands[role].type == ElementType::kFloat32; }
+
+    bool Stream(Ring& ring, Role role, bool wanted = true) {
+        if (!wanted || !problem_.Has(role)) {
+            return false;
+        }
+        Require(ring.count < kMaxRingStreams, "the row kernel's steps have more streams than a ring holds");
+        ring.roles[ring.count++] = role;
+        tiling_.arrays[role].streamed = true;
+        return true;
+    }
+
+    // A gradient that varies within a group leaves tile by tile. If rows share it all the same, what leaves
+    // is its float32 terms, for the workspace.
+    bool StreamGradient(Ring& ring, Role role) {
+        if (!Stream(ring, role, VariesInGroup(role))) {
+            return false;
+        }
+        if (problem_.operands[role].elements != problem_.Rows() * problem_.width) {
+            tiling_.arrays[role].inWorkspace = true;
+            tiling_.arrays[role].type = ElementType::kFloat32;
+        }
+        return true;
+    }
+
+    // Folds an operand that is not streamed into a factor. A factor's folds must follow one another.
+    bool Hold(Factor factor, Role role, FoldOp op) {
+        if (!problem_.Has(role) || steps_.Streams(role)) {
+            return false;
+        }
+        ColumnFactorPlan& plan = tiling_.factors;
+        Require(plan.foldCount < kMaxFolds, "the row kernel's steps have more folds than its tiling holds");
+        plan.folds[plan.foldCount++] = Fold{role, factor, steps_.factors[factor] ? op : FoldOp::kSet};
+        steps_.factors[factor] = true;
+        tiling_.arrays[role].inWorkspace = problem_.period > 0;
+        return true;
+    }
+
+    void Gate(Ring& ring) {
+        Stream(ring, kGate, problem_.gatePerRow || VariesInGroup(kGate));
+        Hold(kHeldGate, kGate, FoldOp::kMultiply);
+    }
+
+    void ModulationGrad() {
+        const bool perToken =
+            Stream(tiling_.earlyIn, kScale, VariesInGroup(kScale) || VariesInGroup(kGradScale));
+        const bool streamsScaleGrad = StreamGradient(tiling_.earlyOut, kGradScale);
+        const bool streamsShiftGrad = StreamGradient(tiling_.earlyOut, kGradShift);
+        steps_.key |= perToken || streamsShiftGrad ? kKeyTokenModulation : 0;
+        Hold(kMultiplier, kScale, FoldOp::kMultiply);
+        Hold(kMultiplier, kWeight, FoldOp::kMultiply);
+        if (streamsScaleGrad) {
+            Hold(kAddend, kBias, FoldOp::kAdd);
+        }
+        const bool sumsScaleGrad = problem_.Has(kGradScale) && !streamsScaleGrad;
+        steps_.sums[kSumOfGrad] = (problem_.Has(kGradShift) && !streamsShiftGrad) ||
+                                  (problem_.Has(kGradBias) && !perToken) ||
+                                  (sumsScaleGrad && problem_.Has(kBias));
+        steps_.sums[kSumOfProduct] = problem_.Has(kGradWeight) || sumsScaleGrad;
+        steps_.sums[kSumOfModulatedGrad] = problem_.Has(kGradBias) && perToken;
+    }
+
+    void ResidualGrad() {
+        steps_.key |= kKeyResidual;
+        Stream(tiling_.lateIn, kGradTotal);
+        if (Stream(tiling_.lateIn, kY, problem_.Has(kGradGate))) {
+            steps_.sums[kSumOfGateTerm] = !StreamGradient(tiling_.lateOut, kGradGate);
+        }
+        if (Stream(tiling_.lateOut, kGradY)) {
+            Gate(tiling_.lateIn);
+        }
+    }
+
+    void Rotation(const RotationProblem& given, Ring& ring, Role rotated) {
+        steps_.key |= kKeyRotation;
+        Stream(ring, kCos);
+        Stream(ring, kSin);
+        RotationPlan& plan = tiling_.rotation;
+        const auto narrow = [](int64_t value) { return static_cast<uint32_t>(value); };
+        plan.headWidth = narrow(given.headWidth);
+        plan.turned = narrow(given.turned);
+        plan.entryStride = narrow(given.entryStride);
+        plan.span = narrow((given.entries - 1) * given.entryStride + 1);
+        plan.interleaved = given.interleaved;
+        plan.entryPerPair = given.entries != given.turned;
+        plan.acrossHeads = given.acrossHeads;
+        std::copy(given.headStrides.begin(), given.headStrides.end(), plan.headStrides);
+        plan.tablePerHead = given.acrossHeads
+                                ? given.headStrides[0] != 0 || given.headStrides[1] != 0
+                                : problem_.Varies(kCos, kRowAxes - 1) || problem_.Varies(kSin, kRowAxes - 1);
+        const bool packsHeads = given.acrossHeads && plan.headWidth % kShortPitchStep == 0;
+        plan.tablePitch = packsHeads ? plan.headWidth : PitchFor(plan.headWidth);
+
+        const bool spreadsEntries = plan.entryPerPair || plan.entryStride != 1;
+        steps_.gathersTable = {spreadsEntries, spreadsEntries || steps_.backward};
+        plan.entryPitch = spreadsEntries ? RoundUp(plan.span, kShortPitchStep) : plan.tablePitch;
+        if (given.interleaved) {
+            plan.pairing = IsFloat32(rotated) ? Pairing::kGatherPairs : Pairing::kSwapWords;
+        } else {
+            plan.pairing = plan.turned / 2 % kBlockFloats == 0 ? Pairing::kHalves : Pairing::kGatherPairs;
+        }
+    }
+
+    const RowProblem& problem_;
+    RowSteps steps_;
+    RowTiling& tiling_;
+};
+
+double BytesIn(const RowTiling& tiling, const Ring& ring) {
+    double bytes = 0;
+    for (size_t stream = 0; stream < ring.count; ++stream) {
+        const Role role = ring.roles[stream];
+        const bool isSmall = ((role == kCos || role == kSin) && !tiling.rotation.tablePerHead) ||
+                             (role == kGate && tiling.gatePerRow);
+        bytes += isSmall ? 0 : Real(BytesOf(tiling.arrays[role].type));
+    }
+    return bytes;
+}
+
+template <size_t kCount>
+double CountOf(const std::array<bool, kCount>& flags) {
+    return Real(std::count(flags.begin(), flags.end(), true));
+}
+
+}  // namespace
+
+RowSteps ChooseSteps(const RowProblem& problem, bool backward) {
+    StepChooser chooser(problem, backward);
+    return backward ? chooser.Backward() : chooser.Forward();
+}
+
+KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
+    const RowTiling& tiling = steps.tiling;
+    const double centrings = tiling.centrings;
+    const double inputs = tiling.earlyIn.count + tiling.lateIn.count;
+    const double outputs = tiling.earlyOut.count + tiling.lateOut.count;
+    KernelCosts costs{};
+    // Each stream is converted, and each input but the first then meets another.
+    costs.passes = 2 * inputs - 1 + outputs;
+    costs.factorPasses = CountOf(steps.factors);
+    costs.sumPasses = CountOf(steps.sums);
+    if (steps.normalises && steps.backward) {
+        costs.passes += 1;
+        costs.factorPasses += steps.factors[kMultiplier] ? 1 : 0;
+        costs.rowPasses = 2 + 2 * centrings;
+        costs.reductions = 1 + centrings;
+        costs.smallSteps = 0;
+    } else if (steps.normalises) {
+        costs.passes += 1;
+        costs.rowPasses = 1 + centrings;
+        costs.reductions = 1 + centrings;
+        costs.smallSteps = 4 + centrings;
+    }
+    if (problem.rotation) {
+        costs.smallSteps += 6;
+    }
+    costs.backward = steps.backward;
+    const double early = BytesIn(tiling, tiling.earlyIn);
+    costs.elementBytes = early + BytesIn(tiling, tiling.lateIn) + BytesIn(tiling, tiling.earlyOut) +
+                         BytesIn(tiling, tiling.lateOut);
+    costs.rereadBytes = tiling.partition.firstPass == tiling.partition.lastPass ? 0 : early;
+    for (size_t fold = 0; fold < tiling.factors.foldCount; ++fold) {
+        costs.heldBytes += Real(BytesOf(tiling.arrays[tiling.factors.folds[fold].role].type));
+    }
+    return costs;
+}
+
+}  // namespace nk

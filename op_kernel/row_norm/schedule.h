@@ -1,0 +1,186 @@
+// The order in which one core visits its tiles, and the loop that takes a kernel through them.
+// Nothing here knows what is computed.
+#ifndef NK_ROW_NORM_SCHEDULE_H
+#define NK_ROW_NORM_SCHEDULE_H
+
+#include "../common/global_array.h"
+#include "row_norm_tiling.h"
+
+namespace nk {
+
+struct RowRange {
+    int64_t begin;
+    int64_t end;
+};
+
+// One tile, in one pass.
+struct Visit {
+    Tile tile;  // as it lies in a dense array of x's shape
+    int64_t row;
+    int64_t index[kRowAxes];  // of that row
+    uint32_t inner;           // tile.rows is outer * inner
+    uint32_t outer;
+    uint32_t column;
+    uint32_t slice;
+    Pass pass;
+    int64_t unit;
+    int64_t partialSumRow;  // of the unit, in [part][group]
+    RowRange unitRows;
+    RowRange band;
+};
+
+// Where the tile's row statistics start, in the band's arrays.
+__aicore__ inline uint32_t BandLane(const Visit& visit) {
+    return static_cast<uint32_t>(visit.row - visit.band.begin);
+}
+
+__aicore__ inline uint32_t BandRows(const Visit& visit) {
+    return static_cast<uint32_t>(visit.band.end - visit.band.begin);
+}
+
+// For each unit, for each band, for each pass, for each slice, for each tile.
+template <bool kSliced>
+class RowSchedule {
+public:
+    __aicore__ inline explicit RowSchedule(const RowPartition& partition) : cut_(partition) {
+        const auto core = static_cast<uint32_t>(AscendC::GetBlockIdx());
+        team_ = kSliced ? core / cut_.teamCores : core;
+        firstSlice_ = kSliced ? core % cut_.teamCores * cut_.slicesPerCore : 0;
+        lastSlice_ = kSliced ? Smaller(firstSlice_ + cut_.slicesPerCore, cut_.slices) - 1 : 0;
+        endUnit_ = UnitsBefore(team_ + 1);
+    }
+
+    // Each tile is fetched while the one before it is worked on. So the first round only fetches, which
+    // keeps each of the kernel's methods to one call: the device compiler inlines them all.
+    template <class Kernel>
+    __aicore__ inline void Run(Kernel& kernel) const {
+        Visit now{};
+        now.unit = UnitsBefore(team_) - 1;
+        now.slice = lastSlice_;
+        now.pass = cut_.lastPass;
+        for (bool goesOn = true; goesOn;) {
+            const bool inHand = now.tile.rows > 0;
+            if (inHand) {
+                Open(kernel, now);
+                kernel.Unpack(now);
+            }
+            Visit next = now;
+            goesOn = Advance(next);
+            kernel.Fetch(inHand ? &now : nullptr, goesOn ? &next : nullptr);
+            if (inHand) {
+                kernel.Work(now);
+                Close(kernel, now);
+            } else if (goesOn) {
+                kernel.Prepare();
+            }
+            now = next;
+        }
+    }
+
+private:
+    __aicore__ inline bool OpensPass(const Visit& visit) const { return visit.slice == firstSlice_; }
+
+    // Column factors and column sums last for a unit, or for a slice of a band.
+    template <class Kernel>
+    __aicore__ inline void Open(Kernel& kernel, const Visit& visit) const {
+        if (visit.row == visit.band.begin) {
+            const bool opensBand = !kSliced || (OpensPass(visit) && visit.pass == cut_.firstPass);
+            kernel.Open(visit, opensBand, kSliced || visit.row == visit.unitRows.begin);
+        }
+    }
+
+    template <class Kernel>
+    __aicore__ inline void Close(Kernel& kernel, const Visit& visit) const {
+        if (visit.row + visit.tile.rows != visit.band.end) {
+            return;
+        }
+        if (kSliced || visit.band.end == visit.unitRows.end) {
+            kernel.CloseColumns(visit);
+        }
+        if constexpr (kSliced) {
+            if (visit.pass == kMeasurePass) {
+                kernel.MergeSlice(OpensPass(visit), visit.slice == lastSlice_);
+            }
+        }
+        if (!kSliced || (visit.pass == cut_.lastPass && visit.slice == 0)) {
+            kernel.StoreBand(visit);
+        }
+    }
+
+    __aicore__ inline int64_t UnitsBefore(uint32_t team) const {
+        return cut_.groups * cut_.parts * team / cut_.teams;
+    }
+
+    // Moves on to the next tile, if there is one.
+    __aicore__ inline bool Advance(Visit& visit) const {
+        visit.row += visit.tile.rows;
+        if (visit.row == visit.band.end && !NextSweep(visit)) {
+            return false;
+        }
+        int64_t rest = visit.row;
+        for (uint32_t axis = kRowAxes; axis-- > 0;) {
+            const int64_t carry = rest < cut_.sizes[axis] ? 0 : rest / cut_.sizes[axis];
+            visit.index[axis] = rest - carry * cut_.sizes[axis];
+            rest = carry;
+        }
+        const auto left = static_cast<uint32_t>(visit.band.end - visit.row);
+        visit.inner = Along(visit, kRowAxes - 1, Smaller(cut_.tileInner, left));
+        visit.outer =
+            cut_.tileOuter == 1 ? 1 : Along(visit, kRowAxes - 2, Smaller(cut_.tileOuter, left / visit.inner));
+        visit.tile.rows = visit.outer * visit.inner;
+        visit.tile.offset = visit.row * cut_.width + visit.column;
+        return true;
+    }
+
+    // A tile stops where its axis ends, since a strided operand may jump there.
+    __aicore__ inline uint32_t Along(const Visit& visit, uint32_t axis, uint32_t most) const {
+        return static_cast<uint32_t>(Smaller<int64_t>(most, cut_.sizes[axis] - visit.index[axis]));
+    }
+
+    // A sweep is the tiles of one slice of one band.
+    __aicore__ inline bool NextSweep(Visit& visit) const {
+        if (kSliced && visit.slice < lastSlice_) {
+            ++visit.slice;
+        } else if (kSliced && visit.pass < cut_.lastPass) {
+            visit.slice = firstSlice_;
+            visit.pass = kFinishPass;
+        } else {
+            visit.slice = firstSlice_;
+            visit.pass = cut_.firstPass;
+            if (visit.row == visit.unitRows.end && !NextUnit(visit)) {
+                return false;
+            }
+            visit.band = RowRange{visit.row, Smaller<int64_t>(visit.row + cut_.bandRows, visit.unitRows.end)};
+        }
+        visit.row = visit.band.begin;
+        visit.column = visit.slice * cut_.sliceWidth;
+        visit.tile.stride = cut_.width;
+        visit.tile.columns = Smaller(cut_.sliceWidth, cut_.width - visit.column);
+        visit.tile.pitch = PitchFor(visit.tile.columns);
+        return true;
+    }
+
+    __aicore__ inline bool NextUnit(Visit& visit) const {
+        if (++visit.unit == endUnit_) {
+            return false;
+        }
+        const int64_t group = visit.unit / cut_.parts;
+        const int64_t part = visit.unit - group * cut_.parts;
+        const int64_t grains = cut_.groupRows / cut_.grain;
+        visit.partialSumRow = part * cut_.groups + group;
+        visit.row = group * cut_.groupRows + grains * part / cut_.parts * cut_.grain;
+        visit.unitRows =
+            RowRange{visit.row, group * cut_.groupRows + grains * (part + 1) / cut_.parts * cut_.grain};
+        return true;
+    }
+
+    const RowPartition& cut_;
+    uint32_t team_;
+    uint32_t firstSlice_;
+    uint32_t lastSlice_;
+    int64_t endUnit_;
+};
+
+}  // namespace nk
+
+#endif  // NK_ROW_NORM_SCHEDULE_H

@@ -1,0 +1,180 @@
+// The middle step of the backward. With centred = x - mean and grad = rstd * dy * multiplier:
+//
+//     pd_x = grad - mean_H(grad) - centred * rstd^2 * mean_H(dy * z * multiplier)
+//
+// On long rows each row's number is an instruction's scalar operand, which saves a pass (Axpy) and the bank
+// conflicts of a broadcast. Short rows broadcast. grad is in the values tile, and centred in the spare one.
+#ifndef NK_ROW_NORM_STEPS_NORM_GRAD_H
+#define NK_ROW_NORM_STEPS_NORM_GRAD_H
+
+#include "norm.h"
+
+namespace nk {
+
+class NormGrad {
+public:
+    // The two arrays of row sums.
+    enum RowSum : uint8_t { kOfProduct, kOfGrad };
+
+    __aicore__ inline explicit NormGrad(const Workbench& bench)
+        : bench_(bench), tiling_(bench.tiling), at_(bench.tiling.rowValues) {
+        for (AscendC::TEventID& event : summed_) {
+            event = GetTPipePtr()->AllocEventID<HardEvent::V_S>();
+        }
+    }
+
+    __aicore__ inline ~NormGrad() {
+        for (const AscendC::TEventID event : summed_) {
+            GetTPipePtr()->ReleaseEventID<HardEvent::V_S>(event);
+        }
+    }
+
+    __aicore__ inline uint32_t RowSums() const { return Centred() ? kRowSumArrays : 1; }
+
+    __aicore__ inline void RequestBand(const Visit& visit) const {
+        const Tile place = RowTile(visit.band.begin, BandRows(visit));
+        if (Centred()) {
+            bench_.operands[kMean].CopyIn(bench_.At(at_.mean), place);
+        }
+        bench_.operands[kSpread].CopyIn(Rstd(), place);
+    }
+
+    __aicore__ inline void OpenBand(const Visit& visit) const {
+        if (tiling_.spreadIsVariance) {
+            InverseRoot(Rstd(), Rstd(), bench_.At(at_.sums), tiling_.epsilon,
+                        RepeatsOver(Window{0, BandLanes()}));
+        }
+        if (tiling_.byScalars) {
+            Fence<HardEvent::V_S>();
+        }
+    }
+
+    // x becomes centred, and dy is multiplied by rstd.
+    __aicore__ inline void CentreAndScale(const Visit& visit) const {
+        const Tile& tile = visit.tile;
+        const uint32_t lane = BandLane(visit);
+        if (!tiling_.byScalars) {
+            bench_.rowOps.Broadcast<Op::kMul>(bench_.Values(), Rstd(), tile, lane);
+            if (Centred()) {
+                bench_.rowOps.Broadcast<Op::kSub>(bench_.Spare(), bench_.At(at_.mean), tile, lane);
+            }
+            return;
+        }
+        float rstd[kMaxScalarRows];
+        ReadScalars(rstd, Rstd()[lane], tile.rows);
+        for (uint32_t row = 0; row < tile.rows; ++row) {
+            const Floats lanes = bench_.Values()[row * tile.pitch];
+            AscendC::Muls(lanes, lanes, rstd[row], static_cast<int32_t>(tile.pitch));
+        }
+        if (Centred()) {
+            SubtractScalars(bench_.Spare(), bench_.At(at_.mean)[lane], 1.0F, tile);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    __aicore__ inline void SumRows(uint32_t sum, const Floats& terms, const Visit& visit) const {
+        bench_.rowOps.Reduce<Op::kAdd>(bench_.At(at_.sliceSums)[sum * BandLanes()], terms, visit.tile,
+                                       BandLane(visit));
+    }
+
+    // Each sum is announced as soon as it is issued, and other vector work is queued before Project() waits
+    // for it: the scalar unit's round trip then stalls nothing.
+    __aicore__ inline void Announce(uint32_t sum) const {
+        if (tiling_.byScalars) {
+            AscendC::SetFlag<HardEvent::V_S>(summed_[sum]);
+        }
+    }
+
+    __aicore__ inline void MergeSlice(bool first, bool last) const {
+        const Floats sums = bench_.At(at_.sums);
+        if (first) {
+            Fill(sums, 0.0F, RowSums() * BandLanes());
+        }
+        Update<Op::kAdd>(sums, bench_.At(at_.sliceSums), RepeatsOver(RowSums() * BandLanes()));
+        const uint32_t cores = tiling_.partition.teamCores;
+        if (last && cores > 1) {
+            const Floats table = bench_.Exchange(sums, RowSums());
+            for (uint32_t sum = 0; sum < RowSums(); ++sum) {
+                const Floats shares = table[sum * cores * BandLanes()];
+                FoldRows<Op::kAdd>(shares, cores, BandLanes());
+                Assign(sums[sum * BandLanes()], shares, BandLanes());
+            }
+        }
+    }
+
+    // Turns grad into pd_x. centred may be overwritten.
+    __aicore__ inline void Project(const Visit& visit) const {
+        if (tiling_.byScalars) {
+            ProjectByScalars(visit.tile, BandLane(visit));
+        } else {
+            ProjectByBroadcast(visit.tile, BandLane(visit));
+        }
+    }
+
+private:
+    __aicore__ inline bool Centred() const { return tiling_.centrings > 0; }
+    __aicore__ inline uint32_t BandLanes() const { return tiling_.partition.bandLanes; }
+    __aicore__ inline Floats Rstd() const { return bench_.At(at_.rstd); }
+    __aicore__ inline Floats Sums(RowSum sum) const { return bench_.At(at_.sums)[sum * BandLanes()]; }
+
+    __aicore__ static inline void ReadScalars(float* dst, const Floats& src, uint32_t count) {
+        for (uint32_t index = 0; index < count; ++index) {
+            dst[index] = src.GetValue(index);
+        }
+        Fence<HardEvent::S_V>();
+    }
+
+    // data[row, :] -= values[row] * factor, with no barrier.
+    __aicore__ static inline void SubtractScalars(const Floats& data, const Floats& values, float factor,
+                                                  const Tile& tile) {
+        float scalars[kMaxScalarRows];
+        ReadScalars(scalars, values, tile.rows);
+        for (uint32_t row = 0; row < tile.rows; ++row) {
+            const Floats lanes = data[row * tile.pitch];
+            AscendC::Adds(lanes, lanes, -scalars[row] * factor, static_cast<int32_t>(tile.pitch));
+        }
+    }
+
+    __aicore__ inline void ProjectByScalars(const Tile& tile, uint32_t lane) const {
+        float rstd[kMaxScalarRows];
+        float sums[kMaxScalarRows];
+        ReadScalars(rstd, Rstd()[lane], tile.rows);
+        AscendC::WaitFlag<HardEvent::V_S>(summed_[kOfProduct]);
+        ReadScalars(sums, Sums(kOfProduct)[lane], tile.rows);
+        for (uint32_t row = 0; row < tile.rows; ++row) {
+            const float slope = -sums[row] * tiling_.inverseWidth * rstd[row] * rstd[row];
+            AscendC::Axpy(bench_.Values()[row * tile.pitch], bench_.Spare()[row * tile.pitch], slope,
+                          static_cast<int32_t>(tile.pitch));
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+        if (Centred()) {
+            AscendC::WaitFlag<HardEvent::V_S>(summed_[kOfGrad]);
+            SubtractScalars(bench_.Values(), Sums(kOfGrad)[lane], tiling_.inverseWidth, tile);
+            AscendC::PipeBarrier<PIPE_V>();
+        }
+    }
+
+    __aicore__ inline void ProjectByBroadcast(const Tile& tile, uint32_t lane) const {
+        const Window window = WindowAround(lane, tile.rows);
+        const Floats factors = bench_.At(at_.spare);
+        Scale(factors, Sums(kOfProduct)[window.first], tiling_.inverseWidth, RepeatsOver(window));
+        for (uint32_t power = 0; power < 2; ++power) {
+            Update<Op::kMul>(factors, Rstd()[window.first], RepeatsOver(window));
+        }
+        bench_.rowOps.Broadcast<Op::kMul>(bench_.Spare(), factors, tile, lane - window.first);
+        Update<Op::kSub>(bench_.Values(), bench_.Spare(), RepeatsOver(tile));
+        if (Centred()) {
+            Scale(factors, Sums(kOfGrad)[window.first], tiling_.inverseWidth, RepeatsOver(window));
+            bench_.rowOps.Broadcast<Op::kSub>(bench_.Values(), factors, tile, lane - window.first);
+        }
+    }
+
+    const Workbench& bench_;
+    const RowTiling& tiling_;
+    const RowValues& at_;
+    AscendC::TEventID summed_[kRowSumArrays];
+};
+
+}  // namespace nk
+
+#endif  // NK_ROW_NORM_STEPS_NORM_GRAD_H

@@ -1,0 +1,187 @@
+// Rotary tables, from their stored form to one float32 entry for each channel, with the sign folded into sin:
+//
+//     forward    out[i] = v[i] * cos[i] + v[partner(i)] * sign(i) * sin[i]
+//     backward  pd_v[i] = dy[i] * cos[i] + dy[partner(i)] * sign(partner(i)) * sin[partner(i)]
+//
+// sign is -1 for the first channel of a pair. So both directions are one rotation, with different tables.
+#ifndef NK_ROW_NORM_STEPS_ROTATION_TABLES_H
+#define NK_ROW_NORM_STEPS_ROTATION_TABLES_H
+
+#include "../workbench.h"
+
+namespace nk {
+
+// A tile, seen as tokens of heads.
+struct Heads {
+    uint32_t tokens;
+    uint32_t heads;
+    uint32_t tokenPitch;
+    uint32_t headPitch;
+};
+
+// A buffer that is laid out as some Heads are, with pitches of its own. A pitch of 0 shares it.
+struct HeadView {
+    Floats data;
+    uint32_t tokenPitch;
+    uint32_t headPitch;
+};
+
+// dst = a op b on the first `columns` of every head, with no barrier. Each instruction runs along the heads
+// or along the tokens, whichever are more.
+template <Op kOp>
+__aicore__ inline void IssueByHead(const HeadView& dst, const HeadView& a, const HeadView& b,
+                                   const Heads& shape, uint32_t columns) {
+    const bool alongTokens =
+        shape.tokens > shape.heads && shape.tokenPitch <= kMaxStrideBlocks * kBlockFloats;
+    const uint32_t lines = alongTokens ? shape.heads : shape.tokens;
+    const auto repeats = static_cast<uint8_t>(alongTokens ? shape.tokens : shape.heads);
+    const AscendC::BinaryRepeatParams strides(1, 1, 1,
+                                              (alongTokens ? dst.tokenPitch : dst.headPitch) / kBlockFloats,
+                                              (alongTokens ? a.tokenPitch : a.headPitch) / kBlockFloats,
+                                              (alongTokens ? b.tokenPitch : b.headPitch) / kBlockFloats);
+    const uint32_t dstStep = alongTokens ? dst.headPitch : dst.tokenPitch;
+    const uint32_t aStep = alongTokens ? a.headPitch : a.tokenPitch;
+    const uint32_t bStep = alongTokens ? b.headPitch : b.tokenPitch;
+    for (uint32_t column = 0; column < columns; column += kRepeatFloats) {
+        const uint64_t mask = Smaller(columns - column, kRepeatFloats);
+        for (uint32_t line = 0; line < lines; ++line) {
+            Issue<kOp>(dst.data[line * dstStep + column], a.data[line * aStep + column],
+                       b.data[line * bStep + column], mask, repeats, strides);
+        }
+    }
+}
+
+class RotationTables {
+public:
+    enum Table : uint8_t { kCosTable, kSinTable };
+
+    __aicore__ inline explicit RotationTables(const Workbench& bench)
+        : bench_(bench), plan_(bench.tiling.rotation) {}
+
+    __aicore__ inline Heads HeadsOf(const Visit& visit) const {
+        const Tile& tile = visit.tile;
+        if (plan_.acrossHeads) {
+            return Heads{tile.rows, tile.columns / plan_.headWidth, tile.pitch, plan_.tablePitch};
+        }
+        return plan_.tablePerHead ? Heads{tile.rows, 1, tile.pitch, tile.pitch}
+                                  : Heads{visit.outer, visit.inner, visit.inner * tile.pitch, tile.pitch};
+    }
+
+    // The table rows of a tile, given where its rows of x would lie in the table.
+    __aicore__ inline void Reshape(Role role, const Visit& visit, TileStack& stack) const {
+        Tile& rows = stack.first;
+        if (plan_.acrossHeads) {
+            const int64_t headStride = plan_.headStrides[role - kCos];
+            stack.stride = rows.stride;
+            stack.count = rows.rows;
+            rows.offset += visit.column / plan_.headWidth * headStride - visit.column;
+            rows.stride = headStride;
+            rows.rows = rows.columns / plan_.headWidth;
+        }
+        rows.rows = plan_.tablePerHead ? rows.rows : 1;
+        rows.columns = plan_.span;
+        rows.pitch = plan_.entryPitch;
+    }
+
+    // Builds the signs and Gather's offsets, with float32 arithmetic on the channel numbers.
+    __aicore__ inline void Prepare(bool backward) const {
+        const uint32_t count = plan_.turned;
+        const uint32_t half = count / 2;
+        const Floats signs = bench_.At(plan_.signs);
+        Fill(signs, 1.0F, RoundUp(count, kRepeatFloats));
+        if (plan_.interleaved) {
+            uint64_t evenLanes[] = {0x5555555555555555, 0};
+            AscendC::Duplicate(signs, -1.0F, evenLanes, static_cast<uint8_t>(CeilDiv(count, kRepeatFloats)),
+                               1, kBlockFloats);
+            AscendC::PipeBarrier<PIPE_V>();
+        } else {
+            Fill(signs, -1.0F, half);
+        }
+        if (plan_.partners != kNoBuffer) {
+            PrepareOffsets(backward, CountAsFloat(plan_.interleaved ? 1 : half));
+        }
+        if (backward) {
+            Scale(signs, signs, -1.0F, RepeatsOver(count));
+        }
+    }
+
+    // Takes the tile's tables out of the ring.
+    __aicore__ inline void Unpack(const InputRing& ring, const Heads& shape) const {
+        const uint32_t rows = shape.tokens * (plan_.tablePerHead ? shape.heads : 1);
+        for (uint32_t table = kCosTable; table <= kSinTable; ++table) {
+            const bool gathers = plan_.offsets[table] != kNoBuffer;
+            const Floats channels = bench_.At(plan_.tables[table]);
+            const Floats entries = gathers ? bench_.At(plan_.entries) : channels;
+            ring.Widen(static_cast<Role>(kCos + table), entries, RepeatsOver(rows * plan_.entryPitch));
+            if (gathers) {
+                GatherRows(channels, plan_.tablePitch, entries, plan_.entryPitch, plan_.offsets[table], rows);
+            }
+        }
+        const HeadView sin{bench_.At(plan_.tables[kSinTable]), 0, plan_.tablePitch};
+        IssueByHead<Op::kMul>(sin, sin, HeadView{bench_.At(plan_.signs), 0, 0}, Heads{1, rows, 0, 0},
+                              plan_.turned);
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    __aicore__ inline HeadView View(Table table, const Heads& shape, uint32_t column) const {
+        const uint32_t pitch = plan_.tablePitch;
+        const Floats data = bench_.At(plan_.tables[table])[column];
+        return plan_.tablePerHead ? HeadView{data, shape.heads * pitch, pitch} : HeadView{data, pitch, 0};
+    }
+
+    // dst[row, i] = the element of src[row, :] at the i-th of the byte offsets, for each turned channel.
+    __aicore__ inline void GatherRows(const Floats& dst, uint32_t dstPitch, const Floats& src,
+                                      uint32_t srcPitch, uint32_t offsets, uint32_t rows) const {
+        for (uint32_t row = 0; row < rows; ++row) {
+            AscendC::Gather(dst[row * dstPitch], src[row * srcPitch],
+                            bench_.At(offsets).ReinterpretCast<uint32_t>(), 0, plan_.turned);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+private:
+    __aicore__ inline void PrepareOffsets(bool backward, float distance) const {
+        const uint32_t count = plan_.turned;
+        const uint32_t pitch = RoundUp(count, kRepeatFloats);
+        const Repeats all = RepeatsOver(count);
+        const Floats channels = bench_.At(plan_.spare);
+        const Floats partners = channels[pitch];
+        const Floats pairs = channels[2 * pitch];
+        const Floats scaled = channels[3 * pitch];
+        for (uint32_t lane = 0; lane < kBlockFloats; ++lane) {
+            channels.SetValue(lane, CountAsFloat(lane));
+        }
+        Fence<HardEvent::S_V>();
+        for (uint32_t done = kBlockFloats; done < pitch; done *= 2) {
+            Offset(channels[done], channels, CountAsFloat(done), Smaller(done, pitch - done));
+        }
+        Scale(partners, bench_.At(plan_.signs), -distance, all);
+        Update<Op::kAdd>(partners, channels, all);
+        // The lower of the two channels, which interleaved pairs have at twice their number.
+        Compute<Op::kAdd>(pairs, channels, partners, all);
+        Offset(pairs, pairs, -distance, all);
+        Scale(pairs, pairs, plan_.interleaved ? 0.25F : 0.5F, all);
+
+        const uint32_t targets[] = {plan_.offsets[kCosTable], plan_.offsets[kSinTable], plan_.partners};
+        for (uint32_t index = 0; index <= kSinTable + 1; ++index) {
+            const bool ofTable = index <= kSinTable;
+            const bool swaps = !ofTable || (backward && index == kSinTable);
+            if (targets[index] != kNoBuffer) {
+                const uint32_t bytes = (ofTable ? plan_.entryStride : 1) * sizeof(float);
+                const Floats& source = swaps ? partners : channels;
+                Scale(scaled, ofTable && plan_.entryPerPair ? pairs : source, CountAsFloat(bytes), all);
+                AscendC::Cast(bench_.At(targets[index]).ReinterpretCast<int32_t>(), scaled,
+                              AscendC::RoundMode::CAST_RINT, all.mask, all.count,
+                              AscendC::UnaryRepeatParams());
+                AscendC::PipeBarrier<PIPE_V>();
+            }
+        }
+    }
+
+    const Workbench& bench_;
+    const RotationPlan& plan_;
+};
+
+}  // namespace nk
+
+#endif  // NK_ROW_NORM_STEPS_ROTATION_TABLES_H

@@ -1,0 +1,122 @@
+// What the steps of the row kernel work with: its buffers, its rings and the column factors.
+#ifndef NK_ROW_NORM_WORKBENCH_H
+#define NK_ROW_NORM_WORKBENCH_H
+
+#include "../common/column_ops.h"
+#include "../common/row_ops.h"
+#include "streams.h"
+
+namespace nk {
+
+class Workbench {
+public:
+    __aicore__ inline Workbench(const RowTiling& plan, const Operands& given, const UnifiedBuffer& ub)
+        : tiling(plan),
+          operands(given),
+          rowOps(ub, plan.scratch),
+          earlyIn(plan.earlyIn, given, ub),
+          lateIn(plan.lateIn, given, ub),
+          earlyOut(plan.earlyOut, given, ub),
+          lateOut(plan.lateOut, given, ub),
+          ub_(ub) {}
+
+    __aicore__ inline Floats At(uint32_t offset) const { return ub_.FloatsAt(offset); }
+    __aicore__ inline Floats Values() const { return At(tiling.values); }
+    __aicore__ inline Floats Spare() const { return At(tiling.spare); }
+    __aicore__ inline Floats Product() const { return At(tiling.product); }
+
+    __aicore__ inline bool Streams(Role role) const { return tiling.arrays[role].streamed; }
+    __aicore__ inline bool Holds(Factor factor) const { return tiling.factors.buffers[factor] != kNoBuffer; }
+
+    __aicore__ inline ColumnVector Held(Factor factor) const {
+        return ColumnVector(At(tiling.factors.buffers[factor]), tiling.factors.copies);
+    }
+
+    // data[row, :] = data[row, :] op the factor, if the plan has it.
+    template <Op kOp>
+    __aicore__ inline void Apply(Factor factor, const Floats& data, const Tile& tile) const {
+        if (Holds(factor)) {
+            Held(factor).Apply<kOp>(data, data, tile);
+        }
+    }
+
+    // Starts the late copies of the tile in hand, then the early ones of the next. Either may be null. As a
+    // loop, the long code of a strided copy stands once.
+    template <class Load, class Store>
+    __aicore__ inline void Fetch(const Visit* late, const Visit* early, const Load& load,
+                                 const Store& store) const {
+        for (uint32_t ring = late == nullptr ? 1 : 0; ring < (early == nullptr ? 1 : 2); ++ring) {
+            (ring == 0 ? lateIn : earlyIn).Fetch(ring == 0 ? *late : *early, load, store);
+        }
+    }
+
+    // The held operands land in the float32 tiles, which are idle between two visits.
+    __aicore__ inline void RequestFactors(const Visit& visit) const {
+        const ColumnFactorPlan& plan = tiling.factors;
+        uint32_t requested = 0;
+        for (uint32_t index = 0; index < plan.foldCount; ++index) {
+            const Role role = plan.folds[index].role;
+            if ((requested >> role & 1) == 0) {
+                operands[role].CopyIn(
+                    ub_.BytesAt(operands.StagingOf(role)),
+                    RowTile(operands.RowOffset(role, visit.index) + visit.column, visit.tile.columns));
+            }
+            requested |= 1U << role;
+        }
+    }
+
+    __aicore__ inline void BuildFactors(uint32_t pitch) const {
+        const ColumnFactorPlan& plan = tiling.factors;
+        const Repeats row = RepeatsOver(pitch);
+        for (uint32_t index = 0; index < plan.foldCount; ++index) {
+            const Fold& fold = plan.folds[index];
+            const ColumnVector factor = Held(fold.factor);
+            const Floats value = fold.op == FoldOp::kSet ? factor.FirstRow() : At(plan.spare);
+            operands.Converter(fold.role).Widen(value, ub_.BytesAt(operands.StagingOf(fold.role)), row);
+            if (fold.role == kScale) {
+                Offset(value, value, tiling.scaleOffset, row);
+            }
+            if (fold.op == FoldOp::kMultiply) {
+                Update<Op::kMul>(factor.FirstRow(), value, row);
+            } else if (fold.op == FoldOp::kAdd) {
+                Update<Op::kAdd>(factor.FirstRow(), value, row);
+            }
+            if (index + 1 == plan.foldCount || plan.folds[index + 1].factor != fold.factor) {
+                factor.Repeat(pitch);
+            }
+        }
+    }
+
+    // Shares `arrays` arrays of bandLanes among the cores of a team. Each core ends with all of them in the
+    // table, as [array][core of the team][lane]. Every core of the launch must call this.
+    __aicore__ inline Floats Exchange(const Floats& own, uint32_t arrays) const {
+        const RowPartition& cut = tiling.partition;
+        const GlobalArray workspace = operands.Workspace(tiling.exchangeAt);
+        const Floats table = At(tiling.rowValues.table);
+        const int64_t member = AscendC::GetBlockIdx() % cut.teamCores;
+        const int64_t tableAt = (AscendC::GetBlockIdx() - member) * arrays * cut.bandLanes;
+        const uint32_t tablePitch = cut.teamCores * cut.bandLanes;
+        Fence<HardEvent::V_MTE3>();
+        workspace.CopyOut(
+            own, Tile{tableAt + member * cut.bandLanes, tablePitch, arrays, cut.bandLanes, cut.bandLanes});
+        AscendC::SyncAll();
+        workspace.CopyIn(table, RowTile(tableAt, arrays * tablePitch));
+        Fence<HardEvent::MTE2_V>();
+        return table;
+    }
+
+    const RowTiling& tiling;
+    const Operands& operands;
+    RowOps rowOps;
+    InputRing earlyIn;
+    InputRing lateIn;
+    OutputRing earlyOut;
+    OutputRing lateOut;
+
+private:
+    const UnifiedBuffer& ub_;
+};
+
+}  // namespace nk
+
+#endif  // NK_ROW_NORM_WORKBENCH_H
