@@ -6,7 +6,8 @@ fails only the feature that needs it, when it is used.
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,6 +18,11 @@ Backend = Callable[..., Any]
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
+
+if TYPE_CHECKING:
+    BatchNormBase = nn.modules.batchnorm._BatchNorm
+else:
+    BatchNormBase = nn.BatchNorm1d.__base__
 
 
 def _find(path: str) -> Any:
@@ -81,6 +87,20 @@ def dispatches_by_itself(tensor: Tensor) -> bool:
     if kind.__name__ in _SUBCLASSES_THAT_TAKE_ANY_OPERATOR:
         return False
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def dtensor_internals() -> Any:
+    """What a sharding strategy is made of. The public ``register_sharding`` cannot keep an empty shard."""
+    from torch.distributed.tensor import DTensor, _dtensor_spec, _op_schema, placement_types
+
+    return SimpleNamespace(
+        Spec=_dtensor_spec.DTensorSpec,
+        StridedShard=placement_types._StridedShard,
+        OpStrategy=_op_schema.OpStrategy,
+        OpSpec=vars(_op_schema).get("OpSpec") or vars(_op_schema)["PlacementStrategy"],  # up to torch 2.7
+        RuntimeSchemaInfo=_op_schema.RuntimeSchemaInfo,
+        register_op_strategy=DTensor._op_dispatcher.sharding_propagator.register_op_strategy,
+    )
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -12,10 +12,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import normkit
-from normkit.cases import CASES
+from normkit.cases import ALL_CASES as CASES
 from normkit.cases.case import judge, on_cpu_as
 from normkit.sharding.dtensor import OP_RULES
-from support import ada_formula, ada_inputs, assert_errors_pass, forward_backward, randn
+from support import (
+    ada_formula,
+    ada_inputs,
+    assert_errors_pass,
+    forward_backward,
+    gated_formula,
+    randn,
+    residual_formula,
+    rope_formula,
+)
 
 SCENARIOS = Scenarios()
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
@@ -177,6 +186,52 @@ def layer_norm(axes, lies, parameter_grads_lie):
     check(*functions, tensors, [lies], [lies, lies, parameter_grads_lie, parameter_grads_lie])
 
 
+@SCENARIOS.add(ranks=[2], tokens=((S1,), (P,)), heads=((S2,), (P,)))
+def rms_norm(lies, weight_grad_lies):
+    functions = (lambda x, weight, f=f: f(x, [8], weight) for f in (normkit.rms_norm, F.rms_norm))
+    check(*functions, [randn(2, 5, 3, 8), randn(8)], [lies], [lies, lies, weight_grad_lies])
+
+
+@SCENARIOS.add(ranks=[2], batch=((S0,), (S0,)), tokens=((S1,), (P,)))
+@SCENARIOS.add(ranks=[4], both=((S0, S1), (S0, P)))
+def residual_norm(lies, shared_grads_lie):
+    def summed(function):
+        return lambda *tensors: torch.add(*function(*tensors))
+
+    tensors = [*randn(2, 3, 5, 16), *randn(3, 3, 16)]
+    results_lie = [lies] * 3 + [shared_grads_lie] * 3
+    check(summed(normkit.residual_norm), summed(residual_formula), tensors, [lies, lies], results_lie)
+
+
+@SCENARIOS.add(ranks=[2], tokens=((S1,), (P,)), channels=((S2,), (S1,)))
+def gated_residual(lies, gate_grad_lies):
+    tensors = [*randn(2, 3, 5, 16), randn(3, 16)]
+    check(normkit.gated_residual, gated_formula, tensors, [lies, lies], [lies] * 3 + [gate_grad_lies])
+
+
+@SCENARIOS.add(
+    ranks=[2],
+    tokens_with_their_tables=((S1,), (S0,), False, (S1,), (P,)),
+    tokens_with_whole_tables=((S1,), (R,), True, (S1,), (P,)),
+    heads=((S2,), (R,), False, (S2,), (P,)),
+    heads_under_one_norm=((S2,), (R,), True, (R,), (R,)),
+)
+@SCENARIOS.add(ranks=[4], tokens_and_heads=((S1, S2), (S0, R), False, (S1, S2), (P, P)))
+def norm_rope(x_lies, tables_lie, across_heads, out_lies, weight_grad_lies):
+    tables, gathers = randn(2, 5, 1, 8), {"allgather": int(x_lies != out_lies)}
+    check(
+        lambda x, weight: normkit.norm_rope(
+            x, *(split(t, tables_lie) for t in tables), weight, across_heads=across_heads
+        ),
+        lambda x, weight: rope_formula(x, *tables, weight, across_heads=across_heads),
+        [randn(2, 5, 3, 8), randn(24 if across_heads else 8)],
+        [x_lies],
+        [out_lies, out_lies, weight_grad_lies],
+        forward=gathers,
+        backward=gathers,
+    )
+
+
 @SCENARIOS.add(ranks=[2], before=(-1, (S1,), (S1,)), after=(1, (S2,), (S2,)), on=(1, (S1,), (R,)))
 @SCENARIOS.add(ranks=[4], around=(1, (S0, S2), (S0, S2)), on=(2, (S0, S2), (S0, R)))
 def softmax(dim, x_lies, out_lies):
@@ -186,7 +241,9 @@ def softmax(dim, x_lies, out_lies):
         check(*functions, [randn(1, 5, 7)], [x_lies], [out_lies] * 2, forward=gathers)
 
 
-@SCENARIOS.add(ranks=[2], **{case.name: (case,) for case in CASES if case.operator.name in OP_RULES})
+@SCENARIOS.add(
+    ranks=[2], backends=["cpu"], **{case.name: (case,) for case in CASES if case.operator.name in OP_RULES}
+)
 def operator_split_on_each_axis(case):
     args = case.arguments((3, 4, 5, 8), torch.float32)
     for axis in range(4):

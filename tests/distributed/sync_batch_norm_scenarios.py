@@ -105,6 +105,18 @@ def sync_batch_norm_of_a_mean_of_many_deviations(mean):
     check_step(*modules(3, 5, momentum=1.0), randn(7, 5, 50, mean=mean))
 
 
+@SCENARIOS.add(ranks=[2], backends=["cpu"], float32=(torch.float32,), float16=(torch.float16,))
+def sync_batch_norm_of_an_outlier_in_the_first_place(dtype):
+    x = randn(7, 5, 20000, dtype=dtype)
+    x[[0, 5], :, 0] = 6e4
+    check_step(*modules(3, 5, momentum=1.0), x)
+
+
+@SCENARIOS.add(ranks=[2], backends=["cpu"], float32=(torch.float32,), bfloat16=(torch.bfloat16,))
+def sync_batch_norm_of_many_samples(dtype):
+    check_step(*modules(4, 4), randn(7, 4, 200, 200, dtype=dtype, mean=2.0))
+
+
 @SCENARIOS.add(ranks=[2])
 def sync_batch_norm_with_an_empty_rank():
     module = SyncBatchNorm(1, eps=1e-6)

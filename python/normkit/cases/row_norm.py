@@ -109,7 +109,7 @@ class Site:
             weight=weight,
             bias=bias,
             scale_offset=self.scale_offset,
-            shift_shared_axes=[] if shift is None else shared_axes(shift, x),
+            shift_shared_axes=[] if shift is None else shared_axes(shift),
             shift_dtype=None if shift is None else shift.dtype,
             y_dtype=None if y is None else y.dtype,
             output_mask=mask,

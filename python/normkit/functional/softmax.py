@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from normkit.backend import current_backend
 from normkit.functional import arguments, plain
 from normkit.ops import Operator, checks
-from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
+from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2, rounds_early
 
 
 @plain.scripted_as(plain.softmax)
@@ -35,6 +36,12 @@ def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
     half_to_float = operator is SOFTMAX_V2 and x.dtype == torch.float16 and dtype == torch.float32
     operand = x if half_to_float else arguments.cast("x", x, dtype)
     checks.check_float_dtype("x", operand.dtype)
+    stock = torch.softmax if operator is SOFTMAX_V2 else torch.log_softmax
+    if x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and current_backend() == "cpu":
+        # The operator would only call the same kernel, later.
+        checks.check_storage(x=x)
+        if half_to_float or not rounds_early(stock, operand, axis):
+            return stock(operand, axis, dtype=dtype)
     options = {"half_to_float": True} if half_to_float else {}
     if 1 <= x.dim() <= checks.MAX_RANK:
         return operator(operand, [axis], **options)[0]

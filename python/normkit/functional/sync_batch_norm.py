@@ -1,7 +1,8 @@
 """Batch norm over all ranks of a process group, with one collective each way.
 
 The operators work on sums of squares, which cancel badly when a channel's mean is many deviations. So every
-sum here is taken about a pivot near the mean, and the mean is kept as pivot + offset.
+sum here is taken about a pivot near the mean, and the mean is kept as pivot + offset. The passes over a
+rank's own samples run on the device's fused batch-norm operators.
 """
 
 from typing import Any, NamedTuple
@@ -16,41 +17,76 @@ from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_
 # A count travels among float32 statistics as two digits of this base, each of which is exact.
 _COUNT_BASE = 4096
 _MAX_RANK_COUNT = 2**31 - 1
+_KEEPS_INVSTD_FINITE = 1e-30
 
 
 class BatchStatistics(NamedTuple):
-    """Of the whole batch, and the same on every rank."""
+    """The first four are of the whole batch, and the same on every rank."""
 
     pivot: Tensor
     offset: Tensor
     invstd: Tensor
     samples: Tensor
+    centred: Tensor
+    """This rank's x, less a value for each channel."""
+    centred_mean: Tensor
+    """The batch's mean, less the same."""
 
 
 def _sample_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
 
 
-def _measure_rank(x: Tensor) -> Tensor:
-    """This rank's pivot, offset and variance for each channel, then its count, as one message."""
-    dtype, channels = checks.compute_dtype([x]), x.shape[1]
-    count = x.numel() // channels
-    if count > _MAX_RANK_COUNT:
-        raise ValueError(f"input may have at most 2^31 - 1 values a channel on one rank, got {count}")
-    if count == 0:
-        return x.new_zeros(3 * channels + 2, dtype=dtype)
-    first_sample: tuple[Any, ...] = (0, slice(None), *[0] * (x.dim() - 2))
-    pivot = x[first_sample].to(dtype)
-    variance, offset = torch.var_mean(x - over_channels(pivot, x), _sample_axes(x), correction=0)
-    digits = (pivot.new_full((1,), digit) for digit in (count // _COUNT_BASE, count % _COUNT_BASE))
-    return torch.cat([pivot, offset, variance, *digits])
+def _centre(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x less a pivot for each channel, and that pivot.
+
+    The fused operators keep a mean in float32. That is ample for a 16-bit x, but too coarse for a float32 one
+    whose mean is many deviations.
+    """
+    if x.element_size() == 2 or x.numel() == 0:
+        return x, x.new_zeros(x.shape[1], dtype=checks.compute_dtype([x]))
+    pivot = x.mean(_sample_axes(x))
+    return x - over_channels(pivot, x), pivot
+
+
+def _moments(x: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance, in the dtype of ``like``."""
+    if x.numel() == 0:
+        return torch.zeros_like(like), torch.zeros_like(like)
+    # A compiler has no rule for the two fused operators, and fuses the plain form itself.
+    if torch.compiler.is_compiling() or x.device.type not in ("cpu", "npu", "cuda"):
+        variance, mean = torch.var_mean(x.to(like.dtype), _sample_axes(x), correction=0)
+        return mean, variance
+    if x.is_cpu:
+        return torch.batch_norm_update_stats(x, torch.zeros_like(like), torch.zeros_like(like), 0.0)
+    mean, invstd = torch.batch_norm_stats(x, _KEEPS_INVSTD_FINITE)
+    return mean.to(like.dtype), invstd.to(like.dtype).pow(-2)
+
+
+def _gradient_sums(dy: Tensor, x: Tensor, pivot: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's sums of ``dy * (x - pivot)`` and of dy: the parameter gradients of a unit batch norm."""
+    if x.numel() == 0:
+        return torch.zeros_like(pivot), torch.zeros_like(pivot)
+    checks.check_storage(grad_output=dy, input=x)
+    ones, mask = torch.ones_like(pivot), [False, True, True]
+    _, sum_dy_x, sum_dy = torch.ops.aten.native_batch_norm_backward(
+        dy, x, ones, pivot, ones, pivot, ones, True, 0.0, mask
+    )
+    return sum_dy_x, sum_dy
 
 
 def gather_statistics(
     x: Tensor, running: tuple[Tensor, Tensor] | None, momentum: float, eps: float, group: Any
 ) -> BatchStatistics:
     """One all-gather. Updates the running mean and variance, if given."""
-    message = _measure_rank(x.detach())
+    own_count = x.numel() // x.shape[1]
+    if own_count > _MAX_RANK_COUNT:
+        raise ValueError(f"input may have at most 2^31 - 1 values a channel on one rank, got {own_count}")
+    centred, own_pivot = _centre(x.detach())
+    digits = (
+        own_pivot.new_full((1,), digit) for digit in (own_count // _COUNT_BASE, own_count % _COUNT_BASE)
+    )
+    message = torch.cat([own_pivot, *_moments(centred, own_pivot), *digits])
     messages = [torch.empty_like(message) for _ in range(dist.get_world_size(group))]
     dist.all_gather(messages, message, group)
     table = torch.stack(messages)
@@ -63,14 +99,14 @@ def gather_statistics(
     means = (pivots - pivot) + offsets
     sums = weights * means
     old = [t.to(table.dtype) for t in running] if running else [torch.zeros_like(pivot)] * 2
-    offset, invstd, mean, variance = GATHER_STATS.overload(
+    offset, invstd, mean, variance = GATHER_STATS(
         sums, weights * variances + sums * means, counts, *old, momentum, eps
     )
     if running:
         # The operator moved the mean towards the offset alone.
         running[0].copy_(mean + momentum * pivot)
         running[1].copy_(variance)
-    return BatchStatistics(pivot, offset, invstd, count)
+    return BatchStatistics(pivot, offset, invstd, count, centred, (pivot - own_pivot) + offset)
 
 
 class Normalise(torch.autograd.Function):
@@ -78,12 +114,13 @@ class Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-        pivot, offset, invstd, count, ctx.group = rest
+        pivot, offset, invstd, count, centred, centred_mean, ctx.group = rest
         ctx.save_for_backward(x, weight, pivot, offset, invstd, count)
         gain = invstd if weight is None else invstd * weight.to(invstd.dtype)
-        addend = -offset * gain if bias is None else bias.to(invstd.dtype) - offset * gain
-        y = (x - over_channels(pivot, x)).mul_(over_channels(gain, x)).add_(over_channels(addend, x))
-        return y.to(x.dtype)
+        addend = torch.zeros_like(gain) if bias is None else bias.to(gain.dtype)
+        return torch.batch_norm(
+            centred, gain, addend, centred_mean, torch.ones_like(gain), False, 0.0, 0.0, False
+        )
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,11 +130,10 @@ class Normalise(torch.autograd.Function):
             )
         x, weight, pivot, offset, invstd, count = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        sum_dy = dy.sum(_sample_axes(x), dtype=invstd.dtype)
+        sum_dy_x, sum_dy = _gradient_sums(dy, x, pivot)
         grad_x = grad_weight = None
         if needs_x or needs_weight:
-            sum_dy_x = (x - over_channels(pivot, x)).mul_(dy).sum(_sample_axes(x))
-            sum_dy_xmu, grad_weight = BACKWARD_REDUCE.overload(sum_dy, sum_dy_x, offset, invstd)
+            sum_dy_xmu, grad_weight = BACKWARD_REDUCE(sum_dy, sum_dy_x, offset, invstd)
         if needs_x:
             sums = torch.stack([sum_dy, sum_dy_xmu])
             dist.all_reduce(sums, group=ctx.group)
@@ -105,5 +141,5 @@ class Normalise(torch.autograd.Function):
             # The operator subtracts the pivot alone from x. The offset's term is constant, as mean_dy is.
             mean_dy = mean_dy - offset * invstd * (invstd * mean_dy_xmu)
             weight = torch.ones_like(invstd) if weight is None else weight.to(invstd.dtype)
-            grad_x = BACKWARD_ELEMT.overload(dy, x, pivot, invstd, weight, mean_dy, mean_dy_xmu)
-        return grad_x, grad_weight if needs_weight else None, sum_dy if needs_bias else None, *[None] * 5
+            (grad_x,) = BACKWARD_ELEMT(dy, x, pivot, invstd, weight, mean_dy, mean_dy_xmu)
+        return grad_x, grad_weight if needs_weight else None, sum_dy if needs_bias else None, *[None] * 7

@@ -1,19 +1,23 @@
 """normkit.nn.SyncBatchNorm."""
 
+import copy
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, fx, nn
 
+from normkit._torch_internals import BatchNormBase
 from normkit.functional import arguments
 from normkit.functional.sync_batch_norm import Normalise, gather_statistics
 from normkit.ops import checks
 
+_STOCK_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_HARMLESS_OVERRIDES = ("__init__", "_check_input_dim", "reset_parameters", "extra_repr")
+
 
 # Not a subclass of torch.nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNormBase):
     """``torch.nn.SyncBatchNorm`` on normkit's operators, with the same arguments and state dict.
 
     It also runs on CPU ranks. Ranks may have batches of any size, empty ones included. In eval mode, or with
@@ -46,6 +50,8 @@ class SyncBatchNorm(_BatchNorm):
                 torch.nn.init.constant_(parameter, value)
 
     def _check_input_dim(self, input: Tensor) -> None:
+        if isinstance(input, fx.Proxy):
+            return
         arguments.check_type("input", input, Tensor)
         checks.check_rank("input", input, 2)
         per_channel = self.weight is not None or self.running_mean is not None
@@ -60,6 +66,13 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         checks.check_floats(input=input, weight=self.weight, bias=self.bias, running_mean=self.running_mean)
+        checks.check_storage(
+            input=input,
+            weight=self.weight,
+            bias=self.bias,
+            running_mean=self.running_mean,
+            running_var=self.running_var,
+        )
         running, momentum = None, self.momentum or 0.0
         if self.track_running_stats and self.running_mean is not None and self.running_var is not None:
             running = self.running_mean, self.running_var
@@ -72,17 +85,43 @@ class SyncBatchNorm(_BatchNorm):
         return output
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:
-        """Replace each batch norm in ``module``, or ``module`` itself. Parameters and buffers are shared."""
-        converted = module
-        if isinstance(module, _BatchNorm):
-            options = module.eps, module.momentum, module.affine, module.track_running_stats
-            converted = cls(module.num_features, *options, process_group).train(module.training)
-            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "qconfig"):
-                if hasattr(module, name):
-                    setattr(converted, name, getattr(module, name))
-        # named_children() would give a layer that is used twice only once.
-        for name, child in list(module._modules.items()):
-            if child is not None:
-                converted.add_module(name, cls.convert_sync_batchnorm(child, process_group))
-        return converted
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Replace each batch norm in ``module``, or ``module`` itself. Tensors and hooks are shared.
+
+        Raises TypeError, and changes nothing, if a batch norm has behaviour of its own that would be lost.
+        """
+        layers = [
+            pair
+            for pair in module.named_modules(remove_duplicate=False)
+            if isinstance(pair[1], BatchNormBase)
+        ]
+        for name, layer in layers:
+            cls._check_convertible(name, layer)
+        for name, layer in layers:
+            converted = cls(
+                layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats
+            )
+            # A hook's handle removes it from the very table that it was put in.
+            state = {
+                key: copy.copy(value) if isinstance(value, dict | set) and "hook" not in key else value
+                for key, value in vars(layer).items()
+            }
+            vars(converted).update(state, process_group=process_group)
+            if name:
+                parent, _, child = name.rpartition(".")
+                module.get_submodule(parent).add_module(child, converted)
+            else:
+                module = converted
+        return module
+
+    @classmethod
+    def _check_convertible(cls, name: str, layer: nn.Module) -> None:
+        what = f"cannot convert {name or 'the module'}, a {type(layer).__name__}"
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+            raise TypeError(f"{what}: it is lazy, so run the model once first")
+        known = {base for kind in (*_STOCK_LAYERS, cls) for base in kind.__mro__}
+        for owner in (layer, *(kind for kind in type(layer).__mro__ if kind not in known)):
+            for member, value in vars(owner).items():
+                overrides = callable(value) and callable(getattr(cls, member, None))
+                if (overrides or isinstance(value, property)) and member not in _HARMLESS_OVERRIDES:
+                    raise TypeError(f"{what}: its own {member} would be lost")

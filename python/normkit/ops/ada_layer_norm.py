@@ -93,7 +93,7 @@ class AdaLayerNormGrad(NamedTuple):
             weight=self.gamma,
             bias=self.beta,
             scale_offset=self.scale_offset,
-            shift_shared_axes=shared_axes(scale, self.x),
+            shift_shared_axes=shared_axes(scale),
             shift_dtype=scale.dtype,
             output_mask=(self.output_mask[0], False, False, *self.output_mask[1:]),
         ).reference()

@@ -175,10 +175,9 @@ class RowNormGrad(NamedTuple):
         return pd_x if want_x else None, pd_y, pd_gate, pd_scale, pd_shift, pd_weight, pd_bias
 
 
-def shared_axes(operand: Tensor, x: Tensor) -> list[int]:
+def shared_axes(operand: Tensor) -> list[int]:
     """The axes along which x's rows share a row of the operand."""
-    sizes = enumerate(zip(operand.shape, x.shape, strict=True))
-    return [axis for axis, (size, full) in sizes if surely(size == 1) and not surely(full == 1)]
+    return [axis for axis, size in enumerate(operand.shape[:-1]) if surely(size == 1)]
 
 
 def _save(ctx: Any, call: RowNorm, outputs: Outputs) -> None:
@@ -187,7 +186,7 @@ def _save(ctx: Any, call: RowNorm, outputs: Outputs) -> None:
     ctx.mark_non_differentiable(mean, rstd, *[total] * (y is None), *[out] * (not normalises))
     ctx.epsilon, ctx.scale_offset = call.epsilon, call.scale_offset
     ctx.y_dtype = None if y is None else y.dtype
-    ctx.shift_dtype, ctx.shift_axes = (None, []) if shift is None else (shift.dtype, shared_axes(shift, x))
+    ctx.shift_dtype, ctx.shift_axes = (None, []) if shift is None else (shift.dtype, shared_axes(shift))
     # The native path saves the same in the same order, since a recomputation may take the other path.
     ctx.save_for_backward(
         (x if y is None else total) if normalises else None,
@@ -211,7 +210,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_total: Tensor, *_: None) -
         mask = [False, want_y and not y_as_x, want_gate, False, False, False, False]
         grads = ROW_NORM_GRAD(grad_total, **residual, output_mask=mask) if any(mask) else [None] * 3
         return grad_total, grad_total if y_as_x else grads[1], grads[2]
-    shift_as_out = not ctx.shift_axes and ctx.shift_dtype == grad_out.dtype
+    shift_as_out = ctx.shift_dtype == grad_out.dtype and all(surely(x.shape[a] == 1) for a in ctx.shift_axes)
     mask = [want_x or y_as_x, want_y and not y_as_x, want_gate, want_scale]
     mask += [want_shift and not shift_as_out, want_weight, want_bias]
     if not any(mask):

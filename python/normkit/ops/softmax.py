@@ -34,10 +34,18 @@ def _allocate(axes_name: str, axes: Sequence[int], dtype: torch.dtype | None, **
     return (checks.dense_like(first, dtype),)
 
 
-def _on_cpu(function: Callable[..., Tensor], x: Tensor, axis: int, out: Tensor, rounds_early: bool) -> None:
-    """Runs PyTorch's kernel. Two of those round intermediate values to a 16-bit x's dtype, and so miss the
-    accuracy rule, by up to 20 times. They get x in float32, in blocks that stay in the cache."""
-    if x.dtype == out.dtype and (x.dtype == torch.float32 or not rounds_early):
+def rounds_early(function: object, x: Tensor, axis: int) -> bool:
+    """Whether this CPU kernel of PyTorch's rounds intermediate values to x's 16 bits.
+
+    Two do, and miss the accuracy rule by up to 20 times: log_softmax on the last axis, softmax on any other.
+    """
+    return x.element_size() == 2 and (axis in (-1, x.dim() - 1)) == (function is torch.log_softmax)
+
+
+def _on_cpu(function: Callable[..., Tensor], x: Tensor, axis: int, out: Tensor) -> None:
+    """Runs PyTorch's kernel; if need be in float32, on blocks that stay in the cache."""
+    axis %= x.dim()
+    if x.dtype == out.dtype and not rounds_early(function, x, axis):
         function(x, axis, out=out)
         return
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
@@ -62,8 +70,7 @@ class SoftmaxV2(NamedTuple):
         return (widened(self.x).softmax(_axis(self.axes)),)
 
     def on_cpu(self, outputs: Outputs) -> None:
-        axis = _axis(self.axes) % self.x.dim()
-        _on_cpu(torch.softmax, self.x, axis, outputs[0], rounds_early=axis != self.x.dim() - 1)
+        _on_cpu(torch.softmax, self.x, _axis(self.axes), outputs[0])
 
 
 class SoftmaxGrad(NamedTuple):
@@ -94,8 +101,7 @@ class LogSoftmaxV2(NamedTuple):
         return (widened(self.logits).log_softmax(_axis(self.axes)),)
 
     def on_cpu(self, outputs: Outputs) -> None:
-        axis = _axis(self.axes) % self.logits.dim()
-        _on_cpu(torch.log_softmax, self.logits, axis, outputs[0], rounds_early=axis == self.logits.dim() - 1)
+        _on_cpu(torch.log_softmax, self.logits, _axis(self.axes), outputs[0])
 
 
 class LogSoftmaxGrad(NamedTuple):

@@ -1,5 +1,6 @@
 """The rules. Each ties its operands' axes to the axes of x, and then all follow one merged mapping."""
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,6 +68,11 @@ class _Axes:
         """Scale or shift. In ``[B..., H]``, H stands where x has its tokens."""
         return self._tie(spec, 0, 1)
 
+    def shared(self, spec: TensorSpec | None) -> _Operand:
+        """An operand of x's rank. An axis of size 1 is never split, even if x's has that size too."""
+        ties = self.leading(spec).ties
+        return _Operand(spec, {axis: axis for axis in ties if spec and spec.shape[axis] != 1})
+
     def statistics(self) -> _Operand:
         shape = tuple(1 if axis in self._normalised else size for axis, size in enumerate(self.shape))
         return self.leading(whole(shape))
@@ -120,6 +126,12 @@ class _Splits:
 
 def whole(shape: Sequence[int]) -> TensorSpec:
     return TensorSpec(tuple(shape), (REPLICATED,) * len(shape))
+
+
+def only(exists: Sequence[bool], sharding: Sharding) -> Sharding:
+    """With None for each output that does not exist."""
+    outputs = zip(sharding.outputs, exists, strict=True)
+    return Sharding(sharding.inputs, tuple(spec if wanted else None for spec, wanted in outputs))
 
 
 def _forward(inputs: Sequence[_Operand], outputs: Sequence[_Operand]) -> Sharding:
@@ -211,6 +223,91 @@ def ada_layer_norm_grad(
     axes, (data, modulation, _, *affine) = _ada_inputs(x, scale, None, gamma, beta)
     inputs = (*map(axes.leading, (dy, x, rstd, mean)), modulation, *affine)
     return _gradient(data, inputs, (modulation, modulation, *affine))
+
+
+def row_norm(
+    x: TensorSpec,
+    y: TensorSpec | None = None,
+    gate: TensorSpec | None = None,
+    scale: TensorSpec | None = None,
+    shift: TensorSpec | None = None,
+    weight: TensorSpec | None = None,
+    bias: TensorSpec | None = None,
+    norm: str = "layer",
+) -> Sharding:
+    """The outputs are out, total, mean and rstd. Without a norm, the last axis may stay split too."""
+    axes = _Axes(x.shape, ()) if norm == "none" else _Axes.of_rows(x, -1)
+    data, statistics = axes.leading(x), axes.statistics()
+    inputs = (
+        data,
+        axes.leading(y),
+        *map(axes.shared, (gate, scale, shift)),
+        *map(axes.trailing, (weight, bias)),
+    )
+    exists = norm != "none", y is not None, norm == "layer", norm != "none"
+    return only(exists, _forward(inputs, (data, data, statistics, statistics)))
+
+
+def row_norm_grad(
+    grad: TensorSpec,
+    grad_total: TensorSpec | None = None,
+    x: TensorSpec | None = None,
+    rstd: TensorSpec | None = None,
+    mean: TensorSpec | None = None,
+    y: TensorSpec | None = None,
+    gate: TensorSpec | None = None,
+    scale: TensorSpec | None = None,
+    weight: TensorSpec | None = None,
+    bias: TensorSpec | None = None,
+    shift_shared_axes: Container[int] = (),
+) -> Sharding:
+    """The outputs are pd_x, pd_y, pd_gate, pd_scale, pd_shift, pd_weight and pd_bias."""
+    axes = _Axes(grad.shape, ()) if x is None else _Axes.of_rows(x, -1)
+    data, affine = axes.leading(x or y or grad), (axes.trailing(weight), axes.trailing(bias))
+    shift = whole([1 if axis in shift_shared_axes else size for axis, size in enumerate(grad.shape)])
+    pd_shift = _Operand(shift, {axis: axis for axis in data.ties if axis not in shift_shared_axes})
+    inputs = (
+        *map(axes.leading, (grad, grad_total, x, rstd, mean, y)),
+        axes.shared(gate),
+        axes.shared(scale),
+        *affine,
+    )
+    return _gradient(
+        data, inputs, (data, axes.shared(gate if y else None), axes.shared(scale), pd_shift, *affine)
+    )
+
+
+def norm_rope(
+    x: TensorSpec,
+    cos: TensorSpec,
+    sin: TensorSpec,
+    weight: TensorSpec | None = None,
+    bias: TensorSpec | None = None,
+    across_heads: bool = False,
+) -> Sharding:
+    """The outputs are out, mean and rstd. Tables are split with their tokens. Heads stay split too, unless
+    the norm runs across them."""
+    axes = _Axes.of_rows(x, -1 - across_heads)
+    inputs = axes.leading(x), axes.shared(cos), axes.shared(sin), axes.trailing(weight), axes.trailing(bias)
+    return _forward(inputs, (inputs[0], axes.statistics(), axes.statistics()))
+
+
+def norm_rope_grad(
+    grad: TensorSpec,
+    cos: TensorSpec,
+    sin: TensorSpec,
+    x: TensorSpec | None = None,
+    rstd: TensorSpec | None = None,
+    mean: TensorSpec | None = None,
+    weight: TensorSpec | None = None,
+    across_heads: bool = False,
+) -> Sharding:
+    """The outputs are pd_x, pd_weight and pd_bias."""
+    axes = _Axes.of_rows(grad, -1 - across_heads)
+    bias = whole([math.prod(grad.shape[-1 - across_heads :])])
+    inputs = axes.leading(grad), axes.shared(cos), axes.shared(sin), *map(axes.leading, (x, rstd, mean))
+    parameters = axes.trailing(weight), axes.trailing(bias)
+    return _gradient(axes.leading(x or grad), (*inputs, parameters[0]), parameters)
 
 
 def _softmax_axes(shape: Sequence[int], axis: int) -> _Axes:
