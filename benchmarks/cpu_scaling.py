@@ -10,10 +10,10 @@ from functools import partial
 
 import torch
 
-from normkit.benchmark.measured import forward_backward, step_errors, with_leaves, wrong_outputs
+from normkit.benchmark.measured import wrong_outputs
 from normkit.benchmark.timing import keep_freed_memory, time_interleaved
 from normkit.cases import select_cases
-from normkit.cases.case import Sampler
+from normkit.cases.case import Sampler, forward_backward
 from normkit.cli.info import describe_machine
 
 SHAPE = (1, 16384, 3072)  # x is 101 MB.
@@ -26,12 +26,12 @@ def main() -> int:
     assert case.step is not None
     x, *rest = case.arguments(SHAPE, torch.bfloat16)
     dy = Sampler(SHAPE, x.dtype, seed=1).normal()
-    small = partial(forward_backward, case.step.fused, with_leaves((x, *rest)), dy)
+    small = partial(forward_backward, case.step.fused, case.trained((x, *rest)), [dy])
     large_x, large_dy = (tensor.repeat(1, FACTOR, 1) for tensor in (x, dy))
-    large = partial(forward_backward, case.step.fused, with_leaves((large_x, *rest)), large_dy)
+    large = partial(forward_backward, case.step.fused, case.trained((large_x, *rest)), [large_dy])
 
     # The large problem repeats the small one, so the small one's checked results are its oracle.
-    if wrong := wrong_outputs(step_errors(case, case.step, (x, *rest), dy)):
+    if wrong := wrong_outputs(case.step_errors(case.step, (x, *rest), [dy])):
         sys.exit(f"wrong results: {', '.join(wrong)}")
     for one, many in zip(small(), large(), strict=True):
         if one.shape != many.shape:

@@ -10,13 +10,20 @@ from torch import ones
 import normkit
 
 ops = torch.ops.normkit
-X, SCALE, STATISTIC = ones(2, 3, 8), ones(2, 8), ones(2, 3, 1)
+X, SCALE, STATISTIC, TABLE = ones(2, 3, 8), ones(2, 8), ones(2, 3, 1), ones(3, 4)
 VALID = {
     normkit.ada_layer_norm: {"x": X, "scale": SCALE},
     ops.ada_layer_norm: {"x": X, "scale": SCALE},
     ops.ada_layer_norm_grad: {"dy": X, "x": X, "rstd": STATISTIC, "mean": STATISTIC, "scale": SCALE},
     normkit.layer_norm: {"x": X, "normalized_shape": 8},
     ops.layer_norm: {"x": X},
+    normkit.rms_norm: {"x": X, "normalized_shape": [8]},
+    normkit.gated_residual: {"x": X, "y": X},
+    normkit.residual_norm: {"x": X, "y": X},
+    normkit.norm_rope: {"x": X, "cos": TABLE, "sin": TABLE},
+    ops.row_norm: {"x": X},
+    ops.row_norm_grad: {"grad": X, "x": X, "rstd": STATISTIC},
+    ops.norm_rope_grad: {"grad": X, "cos": X, "sin": X},
     ops.layer_norm_grad: {"dy": X, "x": X, "variance": STATISTIC, "mean": STATISTIC, "begin_norm_axis": 2},
 }
 REFUSALS = {
@@ -66,6 +73,92 @@ REFUSALS = {
         ({"normalized_shape": ()}, ValueError, "must be the last axes of x [2, 3, 8], got []"),
         ({"weight": ones(3, 8)}, ValueError, "weight must be [8] to match normalized_shape, got [3, 8]"),
         ({"bias": ones(8).int()}, TypeError, "bias must be float32"),
+    ],
+    normkit.rms_norm: [
+        ({"x": None}, TypeError, "x must be a Tensor, got NoneType"),
+        ({"x": X.long()}, TypeError, "x must be float32, float16, bfloat16 or float64, got torch.int64"),
+        ({"x": ones(())}, ValueError, "normalized_shape must be the last axes of x [], got [8]"),
+        (
+            {"normalized_shape": 7},
+            ValueError,
+            "normalized_shape must be the last axes of x [2, 3, 8], got [7]",
+        ),
+        ({"weight": ones(7)}, ValueError, "weight must be [8] to match normalized_shape, got [7]"),
+        ({"eps": "small"}, TypeError, "eps must be a number, got str"),
+    ],
+    normkit.gated_residual: [
+        ({"y": None}, TypeError, "y must be a Tensor, got NoneType"),
+        ({"y": ones(2, 1, 8)}, ValueError, "y must be [2, 3, 8] to match x, got [2, 1, 8]"),
+        (
+            {"x": ones(3, 2, 8).transpose(0, 1), "y": SCALE},
+            ValueError,
+            "y must be [2, 3, 8] to match x, got [2, 8]",
+        ),
+        ({"gate": 0.5}, TypeError, "gate must be a Tensor or None, got float"),
+        (
+            {"gate": ones(3, 8)},
+            ValueError,
+            "gate must be [2, 8], [8], or [2, 3, 8] with 1 on any axis, to match x",
+        ),
+        (
+            {"gate": SCALE.to_sparse()},
+            TypeError,
+            "gate must have the layout torch.strided, got torch.sparse_coo",
+        ),
+    ],
+    normkit.residual_norm: [
+        ({"y": None, "gate": None}, TypeError, "y must be a Tensor, got NoneType"),
+        ({"norm": "none"}, ValueError, "norm must be one of 'layer', 'rms', got 'none'"),
+        ({"scale": ones(2, 1)}, ValueError, "with 1 on any axis but the last, to match x, got [2, 1]"),
+        ({"scale_offset": None}, TypeError, "scale_offset must be a number, got NoneType"),
+    ],
+    normkit.norm_rope: [
+        ({"sin": None}, TypeError, "sin must be a Tensor, got NoneType"),
+        (
+            {"cos": TABLE.cfloat()},
+            TypeError,
+            "cos must be float32, float16, bfloat16 or float64, got torch.complex64",
+        ),
+        (
+            {"cos": ones(2, 4), "sin": ones(2, 4)},
+            ValueError,
+            "cos must be [2, 3, 8] or [2, 3, 4], with 1 on any axis",
+        ),
+        ({"sin": ones(3, 8)}, ValueError, "sin must be [1, 3, 4] to match cos, got [1, 3, 8]"),
+        (
+            {"x": ones(2, 3, 7)},
+            ValueError,
+            "rotary_dim must be even and from 2 to the 7 channels of x, got 7",
+        ),
+        ({"x": ones(2, 3, 2000)}, ValueError, "cos must be [2, 3, 2000] or [2, 3, 1000]"),
+        ({"rotary_dim": 10}, ValueError, "from 2 to the 8 channels of x, got 10"),
+        ({"rotary_dim": 0}, ValueError, "from 2 to the 8 channels of x, got 0"),
+        ({"rotary_dim": -1}, ValueError, "rotary_dim must not be negative, got -1"),
+        ({"rotary_dim": 4.5}, TypeError, "rotary_dim must be an int, got float"),
+        ({"norm": "none"}, ValueError, "norm must be one of 'layer', 'rms', None, got 'none'"),
+        ({"norm": None, "weight": ones(8)}, ValueError, "weight must be None without a norm"),
+        ({"across_heads": True, "weight": ones(8)}, ValueError, "weight must be [24] to match x, got [8]"),
+    ],
+    ops.row_norm: [
+        ({"x": ones([1] * 6)}, ValueError, "x must have 1 to 5 axes"),
+        ({"gate": X}, ValueError, "gate must be None without y"),
+        ({"scale": SCALE}, ValueError, "scale must be [2, 3, 8] with 1 on any axis but the last, to match x"),
+        ({"norm": "none"}, ValueError, "y must be given when norm is 'none'"),
+        ({"norm": "none", "y": X, "bias": ones(8)}, ValueError, "bias must be None when norm is 'none'"),
+    ],
+    ops.row_norm_grad: [
+        ({"rstd": None}, ValueError, "rstd must be given with x"),
+        ({"x": None}, ValueError, "rstd must be None without x"),
+        ({"grad_total": X.half()}, TypeError, "grad_total must be torch.float32, got torch.float16"),
+        ({"y": X}, ValueError, "y must be None without both gate and y_dtype"),
+        ({"shift_shared_axes": [2]}, ValueError, "leave out the last axis of grad [2, 3, 8], got [2]"),
+        ({"shift_dtype": torch.int8}, TypeError, "shift_dtype must be float32"),
+    ],
+    ops.norm_rope_grad: [
+        ({"grad": ones(2, 3, 1026)}, ValueError, "grad may have at most 1024 channels in a head"),
+        ({"weight": ones(8)}, ValueError, "weight must be None without x"),
+        ({"x": X.half(), "rstd": STATISTIC}, TypeError, "x must be torch.float32, got torch.float16"),
+        ({"x": X, "rstd": STATISTIC, "across_heads": True}, ValueError, "rstd must be [2, 1, 1] to match x"),
     ],
     ops.layer_norm: [
         ({"x": ones(())}, ValueError, "x must have 1 to 8 axes, got []"),

@@ -1,5 +1,7 @@
 """Rules that hold for each row of the table of cases, and so for each operator."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -22,6 +24,12 @@ def tensors_of(args):
 
 def small_arguments(case, dtype=torch.float32):
     return case.arguments(min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()), dtype)
+
+
+def test_the_released_schemas_stay_as_they_are():
+    released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
+    assert len(released) == 14
+    assert set(released) <= {str(operator.overload._schema) for operator in OPERATORS}
 
 
 def test_each_operator_has_a_case():

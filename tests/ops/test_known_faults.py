@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import normkit
+from normkit.accuracy import measure_error
 from support import ada_inputs, forward_backward, randn, same_bits
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -112,6 +113,33 @@ def test_forward_mode_tangents_are_not_lost(differentiate, route):
     if route == "compiled":
         tangent_of = torch.compile(tangent_of, backend="aot_eager", fullgraph=True)
     assert_near(tangent_of(ramp().detach(), torch.tensor([[1.0, 0, 0, 0]])), [-value for value in GRAD_X])
+
+
+@pytest.mark.parametrize("width", [4, 1152, 20001])
+@pytest.mark.parametrize(
+    "function",
+    [
+        norm,
+        lambda x: normkit.layer_norm(x, x.shape[-1]),
+        lambda x: normkit.rms_norm(x, x.shape[-1]),
+        lambda x: normkit.residual_norm(x, x)[0],
+        lambda x: normkit.norm_rope(x[..., :1024], torch.ones(2), torch.zeros(2), rotary_dim=2),
+        lambda x: torch.ops.normkit.ada_layer_norm(x, torch.zeros_like(x), norm="rms")[0],
+        lambda x: torch.ops.normkit.layer_norm(x, None, None, 1, 1)[0],
+    ],
+    ids=["ada", "layer_norm", "rms_norm", "residual", "rope", "ada-operator", "from-variance"],
+)
+def test_a_row_whose_statistics_overflow_is_not_finite_and_wrong(function, width, backend):
+    if backend == "sim":
+        pytest.xfail("the Ascend C kernels do not look yet")
+    x = randn(3, width)
+    x[1, 0] = 1e30
+    dy = torch.randn_like(function(x))
+    for actual, exact in zip(
+        *(forward_backward(function, [t], dy.to(t)) for t in (x, x.double())), strict=True
+    ):
+        assert measure_error(actual[::2], exact[::2]).passed
+        assert not actual[1, :4].isfinite().any() or measure_error(actual[1], exact[1]).passed
 
 
 def test_a_residual_branch_keeps_its_own_gradient():

@@ -1,6 +1,7 @@
 """The row norms under torch.compile, export, checkpointing, torch.func and in training."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,15 +9,42 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normkit
-from support import ada_formula, ada_inputs, assert_differentiates_like, forward_backward, randn, same_bits
+from support import (
+    ada_formula,
+    ada_inputs,
+    assert_differentiates_like,
+    forward_backward,
+    gated_formula,
+    randn,
+    residual_formula,
+    rope_formula,
+    same_bits,
+    saved_by,
+)
 
 
-def both_norms(x, scale, shift, weight, bias, ada=normkit.ada_layer_norm, plain=normkit.layer_norm):
-    return ada(plain(x, x.shape[-1:], weight, bias), scale, shift)
+def all_functions(x, scale, shift, weight, bias, module=normkit):
+    """Every row function, each with every operand."""
+    cos, sin = torch.linspace(-1, 1, 4, dtype=torch.float32).view(2, 2)
+    y = module.ada_layer_norm(module.layer_norm(x, x.shape[-1:], weight, bias), scale, shift)
+    y = module.rms_norm(y, x.shape[-1:], weight, 1e-3).transpose(0, -2)
+    y = module.norm_rope(y, cos, sin, weight, bias, norm="layer", rotary_dim=4).transpose(0, -2)
+    y, total = module.residual_norm(x, y, shift, scale, shift, weight, bias)
+    return module.gated_residual(total, y, scale)
 
 
-def both_formulas(*tensors):
-    return both_norms(*tensors, ada=ada_formula, plain=torch.nn.functional.layer_norm)
+FORMULAS = SimpleNamespace(
+    ada_layer_norm=ada_formula,
+    layer_norm=torch.nn.functional.layer_norm,
+    rms_norm=torch.nn.functional.rms_norm,
+    norm_rope=rope_formula,
+    residual_norm=residual_formula,
+    gated_residual=gated_formula,
+)
+
+
+def all_formulas(*tensors):
+    return all_functions(*tensors, module=FORMULAS)
 
 
 class Block(torch.nn.Module):
@@ -35,16 +63,45 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def test_compiles_once_for_every_length(backend):
-    compiled = torch.compile(both_norms, backend="aot_eager", fullgraph=True, dynamic=True)
-    assert_differentiates_like(compiled, both_formulas, ada_inputs(2, 16, 48))
+def test_compiles_once_for_every_length():
+    compiled = torch.compile(all_functions, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_differentiates_like(compiled, all_formulas, ada_inputs(2, 16, 48))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_differentiates_like(compiled, both_formulas, ada_inputs(2, 23, 48))
+        assert_differentiates_like(compiled, all_formulas, ada_inputs(2, 23, 48))
 
 
 def test_compiles_broadcast_modulation():
     compiled = torch.compile(normkit.ada_layer_norm, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_differentiates_like(compiled, ada_formula, (randn(2, 5, 8), randn(8).half(), randn(1, 5, 8)))
+
+
+@pytest.mark.parametrize("picks", ["samples", "tokens"])
+def test_compiles_for_a_count_of_rows_that_depends_on_data(picks):
+    def picking(function, mask):
+        def run(x, scale, shift, weight, bias):
+            if picks == "samples":
+                x, scale, shift = x[mask], scale[mask], shift[mask]
+            else:
+                x = x[:, mask]
+            y = function.ada_layer_norm(function.layer_norm(x, [8], weight), scale, shift)
+            y, total = function.residual_norm(
+                x, function.rms_norm(y, [8], weight), scale, x, shift, None, bias
+            )
+            y = function.norm_rope(y, x.detach().cos(), x.detach().sin(), weight)
+            return getattr(function, "softmax", torch.softmax)(function.gated_residual(total, y, scale), -1)[
+                ..., 0
+            ].sum()
+
+        return run
+
+    mask = torch.zeros(3, dtype=torch.bool)
+    compiled = torch.compile(picking(normkit, mask), backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for count in (2, 1, 0):
+            mask.copy_(torch.arange(3) < count)
+            tensors, dy = ada_inputs(3, 3, 8), torch.ones(())
+            results = (forward_backward(f, tensors, dy) for f in (compiled, picking(FORMULAS, mask)))
+            torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -62,13 +119,13 @@ def test_dynamo_stays_out_of_a_kernel_that_an_eager_fallback_calls(backend, mode
 
 
 def test_inductor_runs_the_backend_chosen_at_run_time():
-    compiled = torch.compile(both_norms, fullgraph=True, dynamic=True)
+    compiled = torch.compile(all_functions, fullgraph=True, dynamic=True)
     x, *rest = ada_inputs(2, 16, 48)
     tensors, dy = (x.mT.contiguous().mT, *rest), randn(2, 16, 48)
     for backend in ("cpu", "sim"):
         with normkit.use_backend(backend):
             assert same_bits(
-                forward_backward(compiled, tensors, dy), forward_backward(both_norms, tensors, dy)
+                forward_backward(compiled, tensors, dy), forward_backward(all_functions, tensors, dy)
             )
 
 
@@ -81,6 +138,20 @@ def test_export_keeps_the_operators(strict):
     assert {torch.ops.normkit.ada_layer_norm.default, torch.ops.normkit.layer_norm_v3.default} <= targets
     x = randn(2, 9, 16)
     assert torch.equal(program.module()(x), block(x))
+
+
+def test_export_of_every_function_serves_any_length():
+    class Model(torch.nn.Module):
+        def forward(self, x, scale, shift, weight, bias):
+            return all_functions(x, scale, shift, weight, bias)
+
+    shapes = [{1: torch.export.Dim("tokens", min=2)}, None, None, None, None]
+    program = torch.export.export(Model(), ada_inputs(2, 5, 8), dynamic_shapes=shapes)
+    assert {torch.ops.normkit.row_norm.default, torch.ops.normkit.norm_rope.default} <= {
+        node.target for node in program.graph.nodes
+    }
+    tensors = ada_inputs(2, 9, 8)
+    assert torch.equal(program.module()(*tensors), all_functions(*tensors))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -127,7 +198,7 @@ def test_training_follows_pytorch(backend):
 )
 def test_torch_func(transform):
     tensors = ada_inputs(2, 3, 4, dtype=torch.float64)
-    torch.testing.assert_close(transform(both_norms)(*tensors), transform(both_formulas)(*tensors))
+    torch.testing.assert_close(transform(all_functions)(*tensors), transform(all_formulas)(*tensors))
 
 
 def test_a_tensor_that_outlives_its_transform_keeps_its_gradient():
@@ -135,7 +206,7 @@ def test_a_tensor_that_outlives_its_transform_keeps_its_gradient():
     escaped = []
     torch.func.grad(lambda t: escaped.append(t) or t.sum())(x.requires_grad_())
     ours, plain = (
-        torch.autograd.grad(f(*escaped, *rest).sin().sum(), x) for f in (both_norms, both_formulas)
+        torch.autograd.grad(f(*escaped, *rest).sin().sum(), x) for f in (all_functions, all_formulas)
     )
     torch.testing.assert_close(ours, plain)
 
@@ -144,7 +215,7 @@ def test_batched_backward():
     x, *rest = ada_inputs(2, 3, 4)
     jacobians = [
         torch.autograd.functional.jacobian(lambda x, f=f: f(x, *rest), x, vectorize=True)
-        for f in (both_norms, both_formulas)
+        for f in (all_functions, all_formulas)
     ]
     torch.testing.assert_close(*jacobians)
 
@@ -152,9 +223,12 @@ def test_batched_backward():
 @pytest.mark.parametrize("norm", ["layer", "rms"])
 def test_second_derivatives_of_every_operand(norm):
     def function(x, scale, shift, weight, bias):
-        return normkit.ada_layer_norm(
-            normkit.layer_norm(x, 4, weight, bias), scale, shift, weight, bias, norm=norm
+        y = torch.ops.normkit.ada_layer_norm(x, scale, shift, weight, bias, norm=norm)[0]
+        y = torch.ops.normkit.layer_norm_v3(y, weight, bias, 2, 2)[0].unflatten(-1, (2, 2))
+        y = normkit.norm_rope(
+            y, torch.tensor([0.6]), torch.tensor([0.8]), weight, norm=norm, across_heads=True
         )
+        return all_functions(y.flatten(-2), scale, shift, weight, bias)
 
     tensors = [t.requires_grad_() for t in ada_inputs(2, 2, 4, dtype=torch.float64)]
     assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
@@ -163,8 +237,8 @@ def test_second_derivatives_of_every_operand(norm):
 def test_inference_mode(backend):
     tensors = ada_inputs(2, 3, 8)
     with torch.inference_mode():
-        out = both_norms(*tensors)
-    assert torch.equal(out, both_norms(*tensors))
+        out = all_functions(*tensors)
+    assert torch.equal(out, all_functions(*tensors))
 
 
 def test_the_output_may_be_changed_in_place_but_the_input_may_not():
@@ -179,9 +253,7 @@ def test_the_output_may_be_changed_in_place_but_the_input_may_not():
 
 def test_backward_keeps_only_x_the_statistics_and_the_scale(backend):
     x, scale, shift, _, _ = (t.requires_grad_() for t in ada_inputs(2, 50, 64, dtype=torch.bfloat16))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        normkit.ada_layer_norm(x, scale, shift)
+    _, saved = saved_by(normkit.ada_layer_norm, x, scale, shift)
     assert sum(t.nbytes for t in saved) == x.nbytes + scale.nbytes + 2 * 100 * 4
     assert saved[0].data_ptr() == x.data_ptr()
 
@@ -196,8 +268,11 @@ def test_only_needed_gradients_are_asked_for():
             return op(*args, **(kwargs or {}))
 
     tensors = ada_inputs(2, 3, 8)
-    tensors[3].requires_grad_()
-    loss = both_norms(*tensors).sum()
+    x, scale, shift, weight, bias = tensors
+    scale.requires_grad_()
+    y = normkit.norm_rope(normkit.residual_norm(x, x, shift, scale)[0], bias, bias, weight, bias)
+    loss = normkit.gated_residual(y, y).sum()
     with Recorder():
         loss.backward()
-    assert masks == [[True, False, False, False, False], [False, True, False]]
+    # An ungated residual hands its gradient on without a kernel.
+    assert masks == [[True, False, False], [False, False, False, True, False, False, False]]

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from hypothesis import strategies as st
 from torch import Tensor
 
 from normkit.cases import CASES
@@ -41,6 +42,20 @@ def random_shape(rng, most_elements, rank=None, longest=math.inf):
     return tuple(shape)
 
 
+@st.composite
+def shapes(draw, most_axes, most_elements, least_axes=2):
+    """The same for hypothesis. Over one or two columns a gradient is a single cancelling sum, with no
+    magnitude to judge it by, so there are at least three."""
+    shape = []
+    for _ in range(draw(st.integers(least_axes, most_axes))):
+        room = max(most_elements // math.prod(shape), 1)
+        power = 2 ** draw(st.integers(0, room.bit_length() - 1))
+        near = st.sampled_from((power, max(power - 1, 1), power + 1))
+        shape.append(min(draw(near | st.integers(power, 2 * power)), room))
+    *rows, width = draw(st.permutations(shape))
+    return (*rows, max(width, 3))
+
+
 def _permuted(rng, tensor):
     order = rng.sample(range(tensor.dim()), tensor.dim())
     return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
@@ -66,7 +81,7 @@ def _odd_strides_on_unit_axes(rng, tensor):
     return tensor.as_strided(tensor.shape, [rng.choice((0, 977)) if n == 1 else step for n, step in axes])
 
 
-_LAYOUTS = (lambda rng, t: t, _permuted, _cut_from_a_larger_tensor, _misaligned, _odd_strides_on_unit_axes)
+LAYOUTS = (lambda rng, t: t, _permuted, _cut_from_a_larger_tensor, _misaligned, _odd_strides_on_unit_axes)
 
 
 class RepeatingSampler(Sampler):
@@ -78,7 +93,7 @@ class RepeatingSampler(Sampler):
 
     def normal(self, shape=None, dtype=None, mean=0, std=1):
         values = super().normal(shape, dtype, mean, std)
-        if shape is None and values.dim() > 2 and self.rng.random() < 0.15:
+        if values.shape == self.shape and values.dim() > 2 and self.rng.random() < 0.15:
             return values[:1].expand_as(values)
         return values
 
@@ -86,8 +101,8 @@ class RepeatingSampler(Sampler):
 def random_arguments(rng, case, sampler):
     def vary(arg):
         if isinstance(arg, Tensor):
-            return arg if 0 in arg.stride() else rng.choice(_LAYOUTS)(rng, arg)
-        if isinstance(arg, list) and isinstance(arg[0], bool):
+            return arg if 0 in arg.stride() else rng.choice(LAYOUTS)(rng, arg)
+        if isinstance(arg, list) and arg and isinstance(arg[0], bool):
             return [wanted and rng.random() < 0.8 for wanted in arg]
         return arg
 

@@ -5,7 +5,10 @@ import random
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from random_calls import (
+    MAX_RANK,
     SOCS,
     RepeatingSampler,
     cases_of,
@@ -13,7 +16,7 @@ from random_calls import (
     each_operator,
     quick_and_wide,
     random_arguments,
-    random_shape,
+    shapes,
 )
 
 import normkit
@@ -31,15 +34,15 @@ def check_on_every_backend(case, args, soc):
 
 
 @each_operator
-@quick_and_wide(16, 300)
-def test_shapes_strides_dtypes_options_and_chips(operator, count):
-    rng = random.Random(f"{operator.name} {count}")
-    for _ in range(count):
-        case, shape = rng.choice(cases_of(operator)), random_shape(rng, 40_000)
-        # Over one or two columns a gradient is a single cancelling sum, with no magnitude to judge it by.
-        shape = (*shape[:-1], max(shape[-1], 3))
-        args = random_arguments(rng, case, RepeatingSampler(rng, shape, rng.choice(DTYPES)))
-        check_on_every_backend(case, args, rng.choice(list(SOCS)))
+@settings(max_examples=settings().max_examples * 2 // 3)
+@given(data=st.data())
+def test_shapes_strides_dtypes_options_and_chips(operator, data):
+    case = data.draw(st.sampled_from(cases_of(operator)), "case")
+    shape = data.draw(shapes(MAX_RANK, 40_000), "shape")
+    # Hypothesis' own Random would give the layouts and masks their first choices far too often.
+    rng = random.Random(data.draw(st.integers(0, 2**32), "seed"))
+    args = random_arguments(rng, case, RepeatingSampler(rng, shape, data.draw(st.sampled_from(DTYPES))))
+    check_on_every_backend(case, args, data.draw(st.sampled_from(list(SOCS))))
 
 
 @pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -110,8 +113,10 @@ def test_awkward_values(operator, count):
             continue
         shape = rng.choice([(2, 5, 37), (2, 3, 700), (1, 2, 13000)])
         case = rng.choice(cases_of(operator))
-        if "infinity" in name and case.variant == "rms":
-            continue
+        if ("infinity" in name and case.variant.startswith(("rms", "sandwich", "residual-ungated"))) or (
+            "infinity" in name and "rope" in operator.name
+        ):
+            continue  # PyTorch's RMS gives zeros beside an infinity, and ours NaN: the statistics overflow.
         args = case.sample(AwkwardSampler(rng, shape, rng.choice(DTYPES), AWKWARD_VALUES[name]))
         check_on_every_backend(case, args, "Ascend910B1")
 

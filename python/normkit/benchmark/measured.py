@@ -13,34 +13,33 @@ from torch import Tensor
 from normkit.accuracy import Error
 from normkit.benchmark import memory
 from normkit.benchmark.timing import time_interleaved, time_on_device
-from normkit.cases.case import Args, Case, Sampler, Step, as_leaf, judge, on_cpu_as
+from normkit.cases.case import Args, Case, Sampler, Step, forward_backward, unavoidable_bytes
 
 Row = dict[str, Any]
 
 
-def with_leaves(args: Args) -> Args:
-    return tuple(as_leaf(arg) if isinstance(arg, Tensor) else arg for arg in args)
-
-
-def forward_backward(function: Callable[..., Tensor], args: Args, dy: Tensor) -> list[Tensor]:
-    """The output, then the gradient of each tensor in ``args``."""
-    out = function(*args)
-    return [out.detach(), *torch.autograd.grad(out, [arg for arg in args if isinstance(arg, Tensor)], dy)]
-
-
-def step_errors(case: Case, step: Step, args: Args, dy: Tensor) -> dict[str, Error]:
-    """The errors of normkit's output and gradients against float64 autograd."""
-
-    def peer_in(dtype: torch.dtype) -> Sequence[Tensor]:
-        return forward_backward(step.eager, with_leaves(on_cpu_as(args, dtype)), dy.cpu().to(dtype))
-
-    named = zip(case.operator.overload._schema.arguments, args, strict=True)
-    names = ["out", *(f"{argument.name}.grad" for argument, arg in named if isinstance(arg, Tensor))]
-    return judge(names, forward_backward(step.fused, with_leaves(args), dy), peer_in)
-
-
 def wrong_outputs(errors: dict[str, Error]) -> list[str]:
     return [name for name, error in errors.items() if not error.passed]
+
+
+def output_grads(step: Step, args: Args) -> list[Tensor]:
+    """A seeded gradient for each of the step's outputs, laid out as that is."""
+    result = step.fused(*args)
+    outputs = [result] if isinstance(result, Tensor) else result
+    sampler = Sampler(outputs[0].shape, outputs[0].dtype, seed=1)
+    return [torch.empty_like(output).copy_(sampler.normal(dtype=output.dtype)) for output in outputs]
+
+
+def floor_of(step: Step, args: Args, grads: Sequence[Tensor]) -> Callable[[], object]:
+    """An add and a copy that read and write as many bytes as the step's forward and backward must."""
+    passed_on = {grad.data_ptr() for grad in grads}
+    results = {t.data_ptr(): t.nbytes for t in forward_backward(step.fused, args, grads)}
+    written = sum(size for address, size in results.items() if address not in passed_on)
+    read = unavoidable_bytes(args, grads) + memory.saved_bytes(partial(step.fused, *args))
+    first = grads[0].new_ones(written // grads[0].element_size())
+    second = first.new_ones(min(max(read - written, 0), written) // first.element_size())
+    added, copied = first[: len(second)], first[len(second) :]
+    return lambda: (added + second, copied.clone())
 
 
 def measure(case: Case, args: Args, *, rounds: int, compiled: bool, small_pages: bool) -> Row:
@@ -49,15 +48,17 @@ def measure(case: Case, args: Args, *, rounds: int, compiled: bool, small_pages:
     row: Row = {"through": "autograd" if case.step else "operator"}
     contenders: dict[str, Callable[[], object]]
     if step := case.step:
-        args, dy = with_leaves(args), Sampler(x.shape, x.dtype, seed=1).normal().to(x.device)
-        row["wrong"] = wrong_outputs(step_errors(case, step, args, dy))
+        args, grads = case.trained(args), output_grads(step, args)
+        row["wrong"] = wrong_outputs(case.step_errors(step, args, grads))
         functions = {"normkit": step.fused, "eager": step.eager}
         row["saved_bytes"] = {name: memory.saved_bytes(partial(f, *args)) for name, f in functions.items()}
         if compiled and step.compile_peer:
             torch.compiler.reset()  # Else Dynamo gives up on the function after a few shapes.
             functions["compile"] = torch.compile(step.eager, dynamic=False, fullgraph=True)
-        contenders = {name: partial(forward_backward, f, args, dy) for name, f in functions.items()}
-        contenders["floor"] = lambda: (x.clone(), x + dy)
+        if step.npu_peer and x.device.type == "npu":
+            functions["torch_npu"] = step.npu_peer
+        contenders = {name: partial(forward_backward, f, args, grads) for name, f in functions.items()}
+        contenders["floor"] = floor_of(step, args, grads)
     else:
         row["wrong"] = wrong_outputs(case.errors(args, case.run(args)))
         contenders = {"normkit": partial(case.run, args), "eager": case.peer(*args)}

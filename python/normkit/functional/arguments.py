@@ -62,7 +62,9 @@ def as_rows(x: Tensor, normalized_shape: Any, *parameters: Tensor | None) -> Seq
 
 def check_type(name: str, value: Any, kind: object) -> None:
     """As in PyTorch, a NumPy scalar is a number, and so is a tensor of no axes."""
-    if type(value) is kind or value is None and kind in (Tensor | None, float | None, int | None, torch.dtype | None):
+    if type(value) is kind or (
+        value is None and kind in (Tensor | None, float | None, int | None, torch.dtype | None)
+    ):
         return
     if kind == torch.dtype | None:
         checks.check_float_dtype(name, value)

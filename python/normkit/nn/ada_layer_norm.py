@@ -33,8 +33,7 @@ class AdaLayerNorm(torch.nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden_size, int):
-            raise TypeError(f"hidden_size must be an int, got {type(hidden_size).__name__}")
+        arguments.check_type("hidden_size", hidden_size, int)
         if hidden_size < 0:
             raise ValueError(f"hidden_size must not be negative, got {hidden_size}")
         arguments.check_type("eps", eps, float)

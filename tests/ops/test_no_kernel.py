@@ -1,0 +1,144 @@
+"""The functions take what PyTorch's take, and hand PyTorch what has no kernel."""
+
+import io
+
+import numpy as np
+import onnx.reference
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import normkit
+from support import ada_formula, gated_formula, randn, residual_formula, rope_formula
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The PyTorch API of")
+
+
+class Everything(nn.Module):
+    """Each public function and module."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.rms = normkit.nn.LayerNorm(8), normkit.nn.RMSNorm(8, eps=1e-3)
+        self.ada = normkit.nn.AdaLayerNorm(8, elementwise_affine=True, norm="rms")
+        self.table = nn.Parameter(torch.empty(2, 5, 4), requires_grad=False)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, x: Tensor, scale: Tensor) -> Tensor:
+        y = self.ada(self.rms(self.layer(x)), scale)
+        y = normkit.ada_layer_norm(y, scale, x, scale_offset=0.5)
+        y = normkit.norm_rope(y, self.table[0], self.table[1], self.rms.weight, interleaved=False)
+        y, total = normkit.residual_norm(x, y, scale, scale, eps=1e-2)
+        return normkit.gated_residual(normkit.softmax(y), normkit.log_softmax(total, 1), scale)
+
+    def expected(self, x, scale):
+        y = functional.rms_norm(
+            functional.layer_norm(x, [8], *self.layer.parameters()), [8], self.rms.weight, 1e-3
+        )
+        y = ada_formula(
+            ada_formula(y, scale, None, *self.ada.parameters(), norm="rms"), scale, x, scale_offset=0.5
+        )
+        y = rope_formula(y, *self.table, self.rms.weight, interleaved=False)
+        y, total = residual_formula(x, y, scale, scale, eps=1e-2)
+        return gated_formula(y.softmax(-1), total.log_softmax(1), scale)
+
+
+def saved_and_loaded(script):
+    file = io.BytesIO()
+    torch.jit.save(script, file)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    assert "normkit::" not in str(loaded.inlined_graph)
+    return loaded
+
+
+def through_onnx(model, inputs):
+    exported = torch.onnx.export(model.eval(), inputs, dynamo=True, verbose=False).model_proto
+    assert {node.domain for node in exported.graph.node} == {""}
+    evaluator = onnx.reference.ReferenceEvaluator(exported)
+    return lambda x, scale: torch.from_numpy(evaluator.run(None, {"x": x.numpy(), "scale": scale.numpy()})[0])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, inputs: saved_and_loaded(torch.jit.script(model)),
+        lambda model, inputs: saved_and_loaded(torch.jit.trace(model, inputs)),
+        lambda model, inputs: torch.fx.symbolic_trace(model),
+        through_onnx,
+    ],
+    ids=["script", "trace", "fx", "onnx"],
+)
+def test_a_model_converts_as_a_stock_one_does(convert):
+    model = Everything()
+    converted = convert(model, (randn(2, 5, 8), randn(2, 8)))
+    inputs = randn(2, 5, 8), randn(2, 8)
+    torch.testing.assert_close(converted(*inputs), model.expected(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def nested(layout):
+    return torch.nested.nested_tensor([randn(2, 8), randn(5, 8)], layout=layout)
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [normkit.nn.LayerNorm(8), normkit.softmax, lambda x: normkit.gated_residual(x, x)],
+    ids=["layer_norm", "softmax", "gated_residual"],
+)
+def test_nested_sequences_get_their_own_results(layout, function):
+    x = nested(layout)
+    torch.testing.assert_close(function(x).unbind(), [function(rows) for rows in x.unbind()])
+
+
+def test_jagged_sequences_in_the_other_norms():
+    x, scale = nested(torch.jagged), randn(2, 8)
+    torch.testing.assert_close(normkit.rms_norm(x, 8).values(), functional.rms_norm(x.values(), [8]))
+    expected = [ada_formula(*pair) for pair in zip(x.unbind(), scale, strict=True)]
+    torch.testing.assert_close(normkit.ada_layer_norm(x, scale).unbind(), expected)
+
+
+def test_a_subclass_with_operators_of_its_own():
+    x = torch.masked.masked_tensor(randn(2, 4), torch.tensor([[True, False, True, True]] * 2))
+    with normkit.use_backend("sim"):
+        torch.testing.assert_close(normkit.softmax(x).to_tensor(0), torch.softmax(x, -1).to_tensor(0))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [
+        (torch.float16, torch.float32),
+        (torch.bfloat16, torch.float32),
+        (torch.float32, torch.float16),
+        (torch.int64, torch.float64),
+    ],
+    ids=str,
+)
+def test_softmax_takes_a_dtype(backend, name, given, asked):
+    x = randn(2, 5, 3, dtype=given, std=2)
+    expected = getattr(torch, name)(x.to(asked).double(), 1).to(asked)
+    torch.testing.assert_close(getattr(normkit, name)(x, 1, dtype=asked), expected)
+
+
+def test_numpy_scalars_are_numbers(backend):
+    x, eps, eight = randn(2, 5, 8), np.float32(0.25), np.int64(8)
+    cos, sin = randn(2, 2)
+    for actual, expected in [
+        (normkit.softmax(x, np.int32(1)), x.softmax(1)),
+        (normkit.layer_norm(x, (eight,), eps=eps), functional.layer_norm(x, (8,), eps=0.25)),
+        (normkit.nn.LayerNorm(eight, eps)(x), functional.layer_norm(x, (8,), eps=0.25)),
+        (normkit.rms_norm(x, eight, eps=torch.tensor(0.25)), functional.rms_norm(x, (8,), eps=0.25)),
+        (
+            normkit.nn.AdaLayerNorm(eight, eps, scale_offset=eps)(x, x),
+            ada_formula(x, x, eps=0.25, scale_offset=0.25),
+        ),
+        (normkit.residual_norm(x, x, eps=eps)[0], functional.layer_norm(2 * x, (8,), eps=0.25)),
+        (
+            normkit.norm_rope(x, cos, sin, eps=eps, interleaved=np.False_, rotary_dim=np.int64(4)),
+            rope_formula(x, cos, sin, eps=0.25, interleaved=False, rotary_dim=4),
+        ),
+    ]:
+        torch.testing.assert_close(actual, expected)
