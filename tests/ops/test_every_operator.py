@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import ALL_CASES as CASES
-from normkit.cases import select_cases
-from normkit.ops import BLOCK_OPERATORS, OPERATORS
+from normkit.cases import CASES, select_cases
+from normkit.ops import OPERATORS
 from support import assert_errors_pass, same_bits
 
 FIRST_CASES = list({case.operator.name: case for case in reversed(CASES)}.values())
@@ -33,7 +32,7 @@ def test_the_released_schemas_stay_as_they_are():
 
 
 def test_each_operator_has_a_case():
-    assert {case.operator for case in CASES} == {*OPERATORS, *BLOCK_OPERATORS}
+    assert {case.operator for case in CASES} == set(OPERATORS)
 
 
 @pytest.mark.parametrize("case", CASES, ids=by_name)
@@ -100,7 +99,7 @@ def test_arguments_keep_their_strides_on_another_device():
     ]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.operator in OPERATORS], ids=by_name)
+@pytest.mark.parametrize("case", CASES, ids=by_name)
 @pytest.mark.parametrize(("soc", "cores"), [("Ascend910B1", 48), ("Ascend910B3", 40)])
 def test_each_core_count(case, soc, cores):
     for shape in case.verify_shapes:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import ALL_CASES as CASES
+from normkit.cases import CASES
 from support import randn
 
 pytestmark = pytest.mark.usefixtures("backend")

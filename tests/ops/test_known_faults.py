@@ -129,9 +129,7 @@ def test_forward_mode_tangents_are_not_lost(differentiate, route):
     ],
     ids=["ada", "layer_norm", "rms_norm", "residual", "rope", "ada-operator", "from-variance"],
 )
-def test_a_row_whose_statistics_overflow_is_not_finite_and_wrong(function, width, backend):
-    if backend == "sim":
-        pytest.xfail("the Ascend C kernels do not look yet")
+def test_a_row_whose_statistics_overflow_is_not_finite_and_wrong(function, width):
     x = randn(3, width)
     x[1, 0] = 1e30
     dy = torch.randn_like(function(x))

@@ -135,7 +135,7 @@ def test_export_keeps_the_operators(strict):
     tokens = {"x": {1: torch.export.Dim("tokens")}}
     program = torch.export.export(block, (randn(2, 5, 16),), dynamic_shapes=tokens, strict=strict)
     targets = {node.target for node in program.run_decompositions({}).graph.nodes}
-    assert {torch.ops.normkit.ada_layer_norm.default, torch.ops.normkit.layer_norm_v3.default} <= targets
+    assert torch.ops.normkit.row_norm.default in targets
     x = randn(2, 9, 16)
     assert torch.equal(program.module()(x), block(x))
 

@@ -21,7 +21,7 @@ many_examples = settings(max_examples=2 * settings().max_examples)
 
 class Operands:
     def __init__(self, data, shape):
-        seed = data.draw(st.integers(0, 2**32), "seed")
+        seed = data.draw(st.integers(0, 2**32), label="seed")
         self.draw, self.shape, self.rng = data.draw, shape, random.Random(seed)
         self.sampler = Sampler(shape, torch.float32, seed)
 
@@ -50,7 +50,7 @@ class Operands:
 def check(operands, function, formula, tensors):
     """``formula`` also gets the function's own results, as it rounded them."""
     given_at = [index for index, tensor in enumerate(tensors) if tensor is not None]
-    trained = sorted(operands.draw(st.sets(st.sampled_from(given_at), min_size=1), "trained"))
+    trained = sorted(operands.draw(st.sets(st.sampled_from(given_at), min_size=1), label="trained"))
     with normkit.use_backend("reference"):
         outputs = function(*tensors)
     used = operands.choice((0, 1), (0,), (1,)) if len(outputs) == 2 else (0,)
@@ -122,7 +122,7 @@ def test_row_functions(data, shape, kind):
 def test_norm_rope(data, shape):
     shape = (*shape[:-1], min(shape[-1], 1024))
     operands, head = Operands(data, shape), shape[-1]
-    width = 2 * data.draw(st.just(head // 2) | st.integers(1, head // 2), "pairs")
+    width = 2 * data.draw(st.just(head // 2) | st.integers(1, head // 2), label="pairs")
     table_shape = operands.shared_shape(operands.choice(width, width // 2))
     dtype = operands.choice(*DTYPES)
     if operands.choice("apart", "in turns") == "apart":

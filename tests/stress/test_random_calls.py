@@ -37,10 +37,10 @@ def check_on_every_backend(case, args, soc):
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(data=st.data())
 def test_shapes_strides_dtypes_options_and_chips(operator, data):
-    case = data.draw(st.sampled_from(cases_of(operator)), "case")
-    shape = data.draw(shapes(MAX_RANK, 40_000), "shape")
+    case = data.draw(st.sampled_from(cases_of(operator)), label="case")
+    shape = data.draw(shapes(MAX_RANK, 40_000), label="shape")
     # Hypothesis' own Random would give the layouts and masks their first choices far too often.
-    rng = random.Random(data.draw(st.integers(0, 2**32), "seed"))
+    rng = random.Random(data.draw(st.integers(0, 2**32), label="seed"))
     args = random_arguments(rng, case, RepeatingSampler(rng, shape, data.draw(st.sampled_from(DTYPES))))
     check_on_every_backend(case, args, data.draw(st.sampled_from(list(SOCS))))
 

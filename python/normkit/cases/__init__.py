@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from normkit.cases import ada_layer_norm, layer_norm, norm_rope, row_norm, softmax, sync_batch_norm
 from normkit.cases.case import DTYPES, Case, unavoidable_bytes
-from normkit.ops import OPERATORS
 
-ALL_CASES: tuple[Case, ...] = (
+CASES: tuple[Case, ...] = (
     *row_norm.CASES,
     *norm_rope.CASES,
     *ada_layer_norm.CASES,
@@ -14,17 +13,16 @@ ALL_CASES: tuple[Case, ...] = (
     *sync_batch_norm.CASES,
     *softmax.CASES,
 )
-CASES = tuple(case for case in ALL_CASES if case.operator in OPERATORS)
 
 
 def select_cases(names: Sequence[str]) -> list[Case]:
     """The cases named by "operator" or "operator/variant"; all of them for no name."""
     for name in names:
-        if not any(name in (case.name, case.operator.name) for case in ALL_CASES):
+        if not any(name in (case.name, case.operator.name) for case in CASES):
             variants = [case.name for case in CASES if case.operator.name == name.partition("/")[0]]
             known = variants or dict.fromkeys(case.operator.name for case in CASES)
             raise ValueError(f"no case is called {name!r}; choose from {', '.join(known)}")
-    return [case for case in ALL_CASES if case.name in names or case.operator.name in names] or [*CASES]
+    return [case for case in CASES if not names or case.name in names or case.operator.name in names]
 
 
 __all__ = ["CASES", "DTYPES", "Case", "select_cases", "unavoidable_bytes"]

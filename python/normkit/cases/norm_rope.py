@@ -169,7 +169,9 @@ SITES = {
     "across-heads": Site(((1, 4096, 40, 128),), across_heads=True),  # Wan
     "table-per-head": Site(((1, 4096, 32, 64),), across_heads=True, tables="head"),  # LTX
     "complex": Site(((2, 4096, 24, 96),), tables="token", complex_tables=True),  # Lumina 2, Z-Image
-    "transposed": Site(((1, 4096, 48, 64),), norm="layer", layout="transposed"),  # CogVideoX
+    # CogVideoX. Its x is transposed, and normkit.norm_rope hands the operator the dense tensor beneath.
+    "layer-norm": Site(((1, 4096, 48, 64),), norm="layer"),
+    "transposed": Site(norm="layer", layout="transposed"),
     "partial": Site(interleaved=False, partial=True, table_dtype=None),
     "no-norm": Site(((1, 4608, 24, 128),), norm="none"),
 }

@@ -14,8 +14,11 @@ from normkit.ops.softmax import (
 )
 from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS
 
-BLOCK_OPERATORS = (ROW_NORM, ROW_NORM_GRAD, NORM_ROPE, NORM_ROPE_GRAD)
 OPERATORS: tuple[Operator, ...] = (
+    ROW_NORM,
+    ROW_NORM_GRAD,
+    NORM_ROPE,
+    NORM_ROPE_GRAD,
     ADA_LAYER_NORM,
     ADA_LAYER_NORM_GRAD,
     LAYER_NORM,

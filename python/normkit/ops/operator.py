@@ -24,7 +24,6 @@ _SCHEMA_TYPES: dict[object, str] = {
     Sequence[bool]: "bool[]",
     **{kind: kind.__name__ for kind in (float, int, bool, str)},
 }
-_AWAITING_KERNELS = ("row_norm", "row_norm_grad", "norm_rope", "norm_rope_grad")
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class Operator:
             return tuple(output.zero_() for output in outputs)
         inputs, attrs = call[: self.input_count], call[self.input_count :]
         backend = _backend_for((*inputs, *outputs))
-        if backend in ("npu", "sim") and self.name not in _AWAITING_KERNELS:
+        if backend in ("npu", "sim"):
             launch = aclnn.run_on_npu if backend == "npu" else aclnn.run_on_sim
             launch(self.op_type, inputs, attrs, outputs)
         elif backend == "cpu" and cpu.has_kernel(self.op_type):

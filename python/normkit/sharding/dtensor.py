@@ -12,7 +12,7 @@ from typing import Any
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from normkit._torch_internals import dtensor_internals
-from normkit.ops import BLOCK_OPERATORS, OPERATORS, Operator
+from normkit.ops import OPERATORS, Operator
 from normkit.sharding import rules
 from normkit.sharding.rules import REPLICATED, Sharding, TensorSpec, only
 
@@ -126,7 +126,7 @@ def _strategy(operator: Operator, schema: Any) -> Any:
 
 
 def register_strategies() -> None:
-    for operator in (*OPERATORS, *BLOCK_OPERATORS):
+    for operator in OPERATORS:
         if operator.name in OP_RULES:
             # Decisions are cached by every argument: it matters which tensors are absent, and the masks do.
             cache_key = _DTENSOR.RuntimeSchemaInfo(static_argnum=0)
