@@ -1,82 +1,137 @@
-"""Adaptive layer norm, forward and backward, at Flux's size: on the simulated NPU and on this CPU.
+"""The fused steps of a Flux block, forward and backward at full size: on the simulated NPU and on this CPU.
 
-Prints each result's error against float64 and the time it took. Exits with 1 if a result is wrong.
+Prints each one's error against float64 and the time it took. Exits with 1 if a result is wrong.
 """
 
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import normkit
 from normkit.accuracy import measure_error
 from normkit.benchmark.timing import keep_freed_memory, time_interleaved
 
-BATCH, TOKENS, WIDTH = 1, 4608, 3072
-NAMES = ("out", "x.grad", "scale.grad", "shift.grad")
+TOKENS, HEADS, HEAD = 4608, 24, 128
+WIDTH, EPS = HEADS * HEAD, 1e-6
 
 
-def fused(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return normkit.ada_layer_norm(x, scale, shift, eps=1e-6)
+class Step(NamedTuple):
+    title: str
+    fused: Callable[..., Any]
+    unfused: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+    grads: tuple[Tensor, ...]
 
 
-def unfused(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return torch.nn.functional.layer_norm(x, (WIDTH,), eps=1e-6) * (1 + scale[:, None]) + shift[:, None]
+def modulated_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return functional.layer_norm(x, (WIDTH,), eps=EPS) * (1 + scale[:, None]) + shift[:, None]
 
 
-def forward_backward(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor) -> list[Tensor]:
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    out = function(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, dy)]
+def norm_and_rotation(q: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    q = functional.rms_norm(q, (HEAD,), weight, EPS)
+    first, second = q.unflatten(-1, (-1, 2)).unbind(-1)
+    return (q * cos + torch.stack([-second, first], -1).flatten(-2) * sin).to(q.dtype)
 
 
-def report(title: str, results: list[Tensor], exact: list[Tensor]) -> bool:
-    print(f"\n{title}")
+def residual(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
+    return x + gate[:, None] * y
+
+
+def residual_and_norm(
+    x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, shift: Tensor
+) -> tuple[Tensor, Tensor]:
+    total = stored = residual(x, y, gate)
+    if x.dtype == torch.float64:
+        # What is normalised is the sum as it is stored: computed in float32, then rounded to bf16.
+        stored = total + (total.float().bfloat16() - total).detach()
+    return modulated_norm(stored, scale, shift), total
+
+
+def make_steps() -> list[Step]:
+    torch.manual_seed(0)
+    x, y, grad, other_grad = torch.randn(4, 1, TOKENS, WIDTH).bfloat16()
+    gate, scale, shift = (0.5 * torch.randn(1, 3 * WIDTH)).bfloat16().chunk(3, -1)
+    q, grad_q = (tensor.unflatten(-1, (HEADS, HEAD)) for tensor in (x, grad))
+    weight = (1 + 0.3 * torch.randn(HEAD)).bfloat16()
+    angles = torch.arange(TOKENS)[:, None, None] * 1e4 ** -(torch.arange(HEAD) // 2 * 2 / HEAD)
+    tables = {"cos": angles.cos(), "sin": angles.sin()}
+    return [
+        Step(
+            "ada_layer_norm: LayerNorm(x) * (1 + scale) + shift",
+            partial(normkit.ada_layer_norm, eps=EPS),
+            modulated_norm,
+            (x, scale, shift),
+            (grad,),
+        ),
+        Step(
+            "norm_rope: RMSNorm of each head of q, then the rotary embedding",
+            lambda q, weight: normkit.norm_rope(q, weight=weight, eps=EPS, **tables),
+            partial(norm_and_rotation, **tables),
+            (q, weight),
+            (grad_q,),
+        ),
+        Step(
+            "residual_norm: x + gate * y, then ada_layer_norm of that",
+            partial(normkit.residual_norm, eps=EPS),
+            residual_and_norm,
+            (x, y, gate, scale, shift),
+            (grad, other_grad),
+        ),
+        Step("gated_residual: x + gate * y", normkit.gated_residual, residual, (x, y, gate), (grad,)),
+    ]
+
+
+def forward_backward(
+    function: Callable[..., Any], step: Step, dtype: torch.dtype = torch.bfloat16
+) -> list[Tensor]:
+    leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in step.inputs]
+    result = function(*leaves)
+    outputs = result if isinstance(result, tuple) else (result,)
+    gradients = torch.autograd.grad(outputs, leaves, [grad.to(dtype) for grad in step.grads])
+    return [*(output.detach() for output in outputs), *gradients]
+
+
+def is_right(backend: str, results: list[Tensor], exact: list[Tensor]) -> bool:
     errors = [measure_error(*pair) for pair in zip(results, exact, strict=True)]
-    for name, error, expected in zip(NAMES, errors, exact, strict=True):
-        print(
-            f"  {name:11} largest error {error.largest:8.2e} in values up to {expected.abs().max():5.1f}, "
-            f"{error.of_bound:.2f} of the bound: {'ok' if error.passed else 'WRONG'}"
-        )
-    return all(error.passed for error in errors)
+    passed, worst = all(error.passed for error in errors), max(error.beyond_rounding for error in errors)
+    verdict = "ok" if passed else "WRONG"
+    print(f"  {backend}: {verdict}, {len(errors)} results, the worst using {worst:.1%} of the slack")
+    return passed
+
+
+def run(step: Step) -> bool:
+    print(f"\n{step.title}", flush=True)
+    exact = forward_backward(step.unfused, step, torch.float64)
+    start = time.perf_counter()
+    with normkit.simulate("Ascend910B1") as simulated:
+        results = forward_backward(step.fused, step)
+    seconds = time.perf_counter() - start
+    right_on_sim = is_right("sim", results, exact)
+    launches = ", ".join(f"{launch.op} {launch.micros:.0f} us" for launch in simulated.launches)
+    print(f"       modelled: {launches} (simulated in {seconds:.0f} s)")
+    with normkit.use_backend("cpu"):
+        if not (is_right("cpu", forward_backward(step.fused, step), exact) and right_on_sim):
+            return False
+        runs = {f: partial(forward_backward, getattr(step, f), step) for f in ("fused", "unfused")}
+        ours, theirs = (timing.millis for timing in time_interleaved(runs, rounds=5).values())
+    print(f"       measured: {ours:.1f} ms, PyTorch eager {theirs:.1f} ms, {theirs / ours:.1f} times as fast")
+    return True
 
 
 def main() -> int:
     allocator = "warm" if keep_freed_memory() else "default"
-    torch.manual_seed(0)
-    dy, x = torch.randn(2, BATCH, TOKENS, WIDTH).bfloat16()
-    scale, shift = (0.5 * torch.randn(BATCH, 2 * WIDTH)).bfloat16().chunk(2, -1)
-    tensors = (dy, x, scale, shift)
-    print(f"LayerNorm(x) * (1 + scale) + shift and its gradients, bf16 {list(x.shape)}, against float64.")
-    print("The bound is one bf16 rounding plus 1e-5 of the largest value.", flush=True)
-    exact = forward_backward(unfused, *(tensor.double() for tensor in tensors))
-
-    start = time.perf_counter()
-    with normkit.simulate("Ascend910B1") as run:
-        results = forward_backward(fused, *tensors)
-    seconds = time.perf_counter() - start
-    sim_right = report(
-        f"sim: the Ascend C kernels on a simulated {run.soc} ({seconds:.0f} s)", results, exact
-    )
-    for launch in run.launches:
-        print(f"  {launch.op}: {launch.micros:.0f} us modelled on {launch.cores} cores (not an NPU timing)")
-
-    with normkit.use_backend("cpu"):
-        title = f"cpu: the SIMD kernels on {torch.get_num_threads()} threads"
-        if not (report(title, forward_backward(fused, *tensors), exact) and sim_right):
-            return 1
-        steps = {
-            "normkit": lambda: forward_backward(fused, *tensors),
-            "PyTorch": lambda: forward_backward(unfused, *tensors),
-        }
-        ours, theirs = (timing.millis for timing in time_interleaved(steps, rounds=15).values())
-    print(
-        f"  forward + backward: {ours:.1f} ms, PyTorch eager {theirs:.1f} ms, "
-        f"{theirs / ours:.1f} times as fast (medians, {allocator} allocator)"
-    )
-    return 0
+    print(f"Four fused steps and their gradients, in bf16 at [1, {TOKENS}, {WIDTH}], against float64.")
+    print("A result may be off by one bf16 rounding, plus a slack of 1e-5 of its largest value.")
+    print("sim runs the Ascend C kernels on a simulated Ascend910B1. Its times are not NPU timings.")
+    print(f"cpu runs the SIMD kernels on {torch.get_num_threads()} threads (medians, {allocator} allocator).")
+    verdicts = [run(step) for step in make_steps()]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

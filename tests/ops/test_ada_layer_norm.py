@@ -8,7 +8,16 @@ import pytest
 import torch
 
 import normkit
-from support import DTYPES, ada_formula, ada_inputs, assert_ada_is_right, forward_backward, randn, same_bits
+from support import (
+    DTYPES,
+    ada_formula,
+    ada_inputs,
+    assert_ada_is_right,
+    assert_differentiates_like,
+    forward_backward,
+    randn,
+    same_bits,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -164,6 +173,16 @@ def test_a_non_finite_value_stays_in_its_row(dtype, value, norm, width):
     others[1, [20, 30]] = False
     assert same_bits(
         [out[others], grad_x[others], grad_scale[::2]], [clean[0][others], clean[1][others], clean[2][::2]]
+    )
+
+
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_operator_of_the_same_name_differentiates(norm, per_token):
+    assert_differentiates_like(
+        lambda *t: torch.ops.normkit.ada_layer_norm(*t, norm=norm)[0],
+        lambda *t: ada_formula(*t, norm=norm),
+        ada_inputs(2, 2, 1, 2, 3, 24, dtype=torch.bfloat16, per_token=per_token),
     )
 
 
