@@ -25,14 +25,15 @@ target_link_libraries(ascsim PRIVATE
     -Wl,--whole-archive ascsim_device -Wl,--no-whole-archive Threads::Threads ${CMAKE_DL_LIBS})
 
 # The same under CANN's names, for a process that has no CANN: torch_npu on the virtual NPU, or a C program.
-ascsim_library(ascendcl acl/core_limits.cpp acl/devices.cpp acl/memory.cpp acl/streams.cpp acl/stubs.cpp)
+ascsim_library(ascendcl acl/core_limits.cpp acl/devices.cpp acl/hccl.cpp acl/memory.cpp acl/streams.cpp
+                        acl/stubs.cpp)
 ascsim_library(nnopbase acl/nnopbase.cpp host/acl_meta.cpp)
 target_link_libraries(ascendcl PRIVATE ascsim)
 target_link_libraries(nnopbase PRIVATE ascsim)
 
-# torch_npu links these too, and looks up a few of libascendcl's functions through them.
+# torch_npu links or opens these too, and looks up a few of libascendcl's functions through them.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
-foreach(name acl_op_compiler acl_tdt_channel ge_runner graph hccl)
+foreach(name acl_op_compiler acl_tdt_channel ge_runner graph hccl opapi)
     ascsim_library(${name} ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
     target_link_libraries(${name} PRIVATE -Wl,--no-as-needed ascendcl)
 endforeach()
