@@ -11,6 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+from normkit._startup import SIM_VENDOR
+from normkit.aclnn.package import Package
+from normkit.native import build
+
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
 # An offset into the Unified Buffer is 32 bits wide in CANN. The simulator widens it, to see it overflow.
@@ -45,13 +49,11 @@ def other_sources() -> dict[Path, list[str]]:
         for source in (ROOT / folder).glob("**/*.cpp")
     }
 
-    specs = find_spec("torch"), find_spec("torch_npu")
-    torch, torch_npu = (Path(str(spec and spec.origin)).parent / "include" for spec in specs)
-    system = [torch, torch / "torch/csrc/api/include", torch_npu, torch_npu / "third_party/acl/inc"]
-    commands[ROOT / "python/normkit/aclnn/native_launcher.cpp"] = [
-        "-std=c++20",
-        *(f"-isystem{folder}" for folder in system),
-    ]
+    spec = find_spec("torch_npu")
+    on_host = [*build.compile_flags(Path(str(spec and spec.origin)).parent), f"-I{build.HEADERS}"]
+    commands[ROOT / "python/normkit/native/call_path.cpp"] = on_host
+    signatures = build.signatures_flag(Package(SIM_VENDOR))
+    commands[ROOT / "python/normkit/native/npu_launch.cpp"] = [*on_host, signatures]
     return {source: ["c++", *flags, "-c", str(source)] for source, flags in commands.items()}
 
 

@@ -1,7 +1,7 @@
 // The descriptions of NkAdaLayerNorm and NkAdaLayerNormGrad.
 #pragma once
 
-#include "call.h"
+#include "backward.h"
 
 namespace nk {
 
@@ -30,6 +30,20 @@ inline void AdaLayerNormShapes(Call& call) {
     call.SetShape("rstd", StatisticsOf(x));
 }
 
+inline void AdaLayerNormBackward(Backward& backward) {
+    backward.PassGradient("dy", "out");
+    backward.PassInputs({"x", "scale"});
+    backward.PassStatistics(1, backward.forward.String("norm") == "layer");
+    backward.PassInput("gamma", "weight");
+    backward.PassInput("beta", "bias");
+    backward.PassAttributes({"scale_offset"});
+    backward.Take("x", "pd_x");
+    backward.Take("scale", "pd_scale");
+    backward.Take("shift", "pd_shift");
+    backward.Take("weight", "pd_gamma");
+    backward.Take("bias", "pd_beta");
+}
+
 inline const Operator kAdaLayerNorm = Description("NkAdaLayerNorm")
                                           .Input("x", kAnyFloat)
                                           .Input("scale", kAnyFloat)
@@ -43,7 +57,8 @@ inline const Operator kAdaLayerNorm = Description("NkAdaLayerNorm")
                                           .Choice("norm", {"layer", "rms"})
                                           .Float("scale_offset", 1.0)
                                           .DtypeAttribute("out_dtype")
-                                          .Shapes(AdaLayerNormShapes);
+                                          .Shapes(AdaLayerNormShapes)
+                                          .Gradient("NkAdaLayerNormGrad", AdaLayerNormBackward);
 
 inline void AdaLayerNormGradShapes(Call& call) {
     const Dims& x = RequireModulated(call);

@@ -63,12 +63,15 @@ struct AttributeDef {
     std::vector<std::string_view> choices;
 };
 
+class Backward;
 class Call;
 
 // Checks the inputs' shapes and sets the outputs'. An output that it leaves alone is [0].
 using ShapeRule = void (*)(Call& call);
 // Whether the kernel can read this input where it lies, given the sizes and strides of all inputs.
 using ViewRule = bool (*)(const Call& call, std::string_view input);
+// Lays out the backward for PyTorch's native call path: see backward.h.
+using GradientRule = void (*)(Backward& backward);
 
 // Every name is a string literal. The order of the calls is the order of the operator's arguments.
 struct Description {
@@ -113,6 +116,12 @@ struct Description {
         return *this;
     }
 
+    Description& Gradient(const char* opType, GradientRule rule) {
+        gradientType = opType;
+        gradientRule = rule;
+        return *this;
+    }
+
     // Shortens the OpDef's list of dtype combinations, which would triple with each free operand. Float16
     // meets bfloat16 there only among these inputs and dtype attributes, which must be all that decide a
     // required operand's dtype. aclnn looks at required operands alone, so it still takes every mix.
@@ -127,6 +136,8 @@ struct Description {
     std::vector<AttributeDef> attributes;
     ShapeRule shapeRule = nullptr;
     ViewRule viewRule = nullptr;
+    const char* gradientType = nullptr;
+    GradientRule gradientRule = nullptr;
     std::vector<std::string_view> listedMixes;
 
 private:

@@ -2,7 +2,7 @@
 // that keeps the variance.
 #pragma once
 
-#include "call.h"
+#include "backward.h"
 
 namespace nk {
 
@@ -58,7 +58,23 @@ inline const Operator kLayerNorm =
         .Epsilon("epsilon", 1e-7)
         .Choice("implementation", {"high_performance", "high_precision", "keep_fp16"});
 
-inline const Operator kLayerNormV3 = LayerNormOperands<true>("NkLayerNormV3").Epsilon("epsilon", 1e-5);
+inline void LayerNormV3Backward(Backward& backward) {
+    const Call& call = backward.forward;
+    backward.PassGradient("dy", "y");
+    backward.PassInputs({"x", "gamma"});
+    backward.PassStatistics(call.Shape("x").size() - LayerNormAxes(call).norm, true);
+    backward.PassAttributes({"begin_norm_axis", "begin_params_axis"});
+    backward.Take("x", "pd_x");
+    backward.Take("gamma", "pd_gamma");
+    // pd_beta comes in gamma's dtype. Any other needs a cast of gamma, which is left to the Python path.
+    if (!call.Has("gamma") || call["gamma"].dtype == call["beta"].dtype) {
+        backward.Take("beta", "pd_beta");
+    }
+}
+
+inline const Operator kLayerNormV3 = LayerNormOperands<true>("NkLayerNormV3")
+                                         .Epsilon("epsilon", 1e-5)
+                                         .Gradient("NkLayerNormGradV3", LayerNormV3Backward);
 
 template <bool kV3>
 void LayerNormGradShapes(Call& call) {

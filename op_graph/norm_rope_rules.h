@@ -62,6 +62,22 @@ inline void NormRopeShapes(Call& call) {
     call.SetShape("mean", norm == "layer" ? call.Shape("rstd") : NoOutput());
 }
 
+// The tables get no gradient. A call whose tables need one is left to the Python path.
+inline void NormRopeBackward(Backward& backward) {
+    const Call& call = backward.forward;
+    backward.PassGradient("grad", "out");
+    backward.PassInputs({"cos", "sin", "weight"});
+    if (call.String("norm") != "none") {
+        backward.PassInputs({"x"});
+        backward.PassStatistics(NormedAxes(call), call.String("norm") == "layer");
+    }
+    backward.PassAttributes({"interleaved", "rotary_dim", "across_heads"});
+    backward.PassDtype("bias_dtype", "bias");
+    backward.Take("x", "pd_x");
+    backward.Take("weight", "pd_weight");
+    backward.Take("bias", "pd_bias");
+}
+
 inline const Operator kNormRope = Description("NkNormRope")
                                       .Input("x", kAnyFloat)
                                       .Input("cos", kAnyFloat)
@@ -77,7 +93,8 @@ inline const Operator kNormRope = Description("NkNormRope")
                                       .Int("rotary_dim", -1)
                                       .Bool("across_heads", false)
                                       .Views(CanTurnInPlace)
-                                      .Shapes(NormRopeShapes);
+                                      .Shapes(NormRopeShapes)
+                                      .Gradient("NkNormRopeGrad", NormRopeBackward);
 
 inline void NormRopeGradShapes(Call& call) {
     const Dims& grad = RequireRotation(call, "grad");

@@ -1,6 +1,7 @@
 // The descriptions of NkRowNorm and NkRowNormGrad. row_norm_proto.h says what they compute.
 #pragma once
 
+#include "backward.h"
 #include "views.h"
 
 namespace nk {
@@ -71,6 +72,55 @@ inline void RowNormShapes(Call& call) {
     call.SetShape("rstd", StatisticsOf(x));
 }
 
+// The axes along which the rows of x share a row of the input.
+inline std::vector<int64_t> SharedAxes(const Call& call, std::string_view input) {
+    const Dims& sizes = call.Shape(input);
+    std::vector<int64_t> axes;
+    for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
+        if (sizes[axis] == 1) {
+            axes.push_back(static_cast<int64_t>(axis));
+        }
+    }
+    return axes;
+}
+
+// As PyTorch's add does, this hands one tensor to several inputs, and asks the kernel for no mere copy.
+inline void RowNormBackward(Backward& backward) {
+    const Call& call = backward.forward;
+    const bool yAsX = !call.Has("gate") && call["y"].dtype == call["x"].dtype;
+    if (backward.Needs("gate")) {
+        backward.PassInputs({"y"});
+    }
+    backward.PassInputs({"gate"});
+    backward.PassDtype("y_dtype", "y");
+    backward.Take("gate", "pd_gate");
+    if (call.String("norm") == "none" || !backward.Came("out")) {
+        backward.PassGradient("grad", "total");
+        backward.HandOn("x", "total");
+        return yAsX ? backward.HandOn("y", "total") : backward.Take("y", "pd_y");
+    }
+    backward.PassGradient("grad", "out");
+    if (call.Has("y")) {
+        backward.PassGradient("grad_total", "total");
+        backward.PassOutput("x", "total");
+    } else {
+        backward.PassInputs({"x"});
+    }
+    backward.PassStatistics(1, call.String("norm") == "layer");
+    backward.PassInputs({"scale", "weight", "bias"});
+    backward.PassAttributes({"scale_offset"});
+    backward.PassDtype("shift_dtype", "shift");
+    backward.gradient.Set("shift_shared_axes", SharedAxes(call, "shift"));
+    backward.Take("x", "pd_x");
+    backward.Take("y", yAsX ? "pd_x" : "pd_y");
+    backward.Take("scale", "pd_scale");
+    backward.Take("weight", "pd_weight");
+    backward.Take("bias", "pd_bias");
+    const bool shiftAsOut =
+        call.Shape("shift") == call.Shape("x") && call["shift"].dtype == call["out"].dtype;
+    return shiftAsOut ? backward.HandOn("shift", "out") : backward.Take("shift", "pd_shift");
+}
+
 inline const Operator kRowNorm = Description("NkRowNorm")
                                      .Input("x", kAnyFloat)
                                      .OptionalInput("y", kAnyFloat)
@@ -89,6 +139,7 @@ inline const Operator kRowNorm = Description("NkRowNorm")
                                      .DtypeAttribute("out_dtype")
                                      .Views(HasDenseRows)
                                      .Shapes(RowNormShapes)
+                                     .Gradient("NkRowNormGrad", RowNormBackward)
                                      .ListsMixesOf({"x", "out_dtype"});
 
 // grad's shape with 1 on shift_shared_axes.

@@ -1,7 +1,7 @@
 // The descriptions of the softmax family: one dtype throughout, but for SoftmaxV2's half_to_float.
 #pragma once
 
-#include "call.h"
+#include "backward.h"
 
 namespace nk {
 
@@ -62,18 +62,34 @@ inline void ConfusionSoftmaxGradShapes(Call& call) {
     call.SetShape("y", BroadcastShape(grad, call.RequireRank("x", 1)));
 }
 
+inline void SoftmaxBackward(Backward& backward) {
+    backward.PassOutput("softmax", "y");
+    backward.PassGradient("grad_softmax", "y");
+    backward.PassAttributes({"axes"});
+    backward.Take("x", "grad_x");
+}
+
+inline void LogSoftmaxBackward(Backward& backward) {
+    backward.PassGradient("grad", "logsoftmax");
+    backward.PassOutput("x", "logsoftmax");
+    backward.gradient.Set("axis", backward.forward.Ints("axes"));
+    backward.Take("logits", "y");
+}
+
 inline const Operator kSoftmaxV2 = Description("NkSoftmaxV2")
                                        .Input("x", kAnyFloat)
                                        .Output("y", WidenedBy("half_to_float", "x"))
                                        .Ints("axes", {-1})
                                        .Bool("half_to_float", false)
-                                       .Shapes(SoftmaxShapes);
+                                       .Shapes(SoftmaxShapes)
+                                       .Gradient("NkSoftmaxGrad", SoftmaxBackward);
 
 inline const Operator kLogSoftmaxV2 = Description("NkLogSoftmaxV2")
                                           .Input("logits", kAnyFloat)
                                           .Output("logsoftmax", Like("logits"))
                                           .Ints("axes", {-1})
-                                          .Shapes(SoftmaxShapes);
+                                          .Shapes(SoftmaxShapes)
+                                          .Gradient("NkLogSoftmaxGrad", LogSoftmaxBackward);
 
 inline const Operator kSoftmaxGrad = Description("NkSoftmaxGrad")
                                          .Input("softmax", kAnyFloat)

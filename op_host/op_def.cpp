@@ -113,8 +113,11 @@ ops::OpParamDef& DeclareOperand(ops::OpParamDef& operand, bool optional, const C
         dtypes.push_back(static_cast<ge::DataType>(combination[position]));
     }
     const std::vector<ge::Format> formats(dtypes.size(), ge::FORMAT_ND);
+    // Dtypes travel in the tiling data, so the first combination's binary serves them all.
+    const std::vector<ge::DataType> ofBinary(dtypes.size(), dtypes.front());
     return operand.ParamType(optional ? ops::OPTIONAL : ops::REQUIRED)
         .DataType(dtypes)
+        .DataTypeForBinQuery(ofBinary)
         .Format(formats)
         .UnknownShapeFormat(formats);
 }

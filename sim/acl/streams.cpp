@@ -44,6 +44,8 @@ Stream& StreamOf(aclrtStream stream) {
     return *static_cast<Stream*>(stream);
 }
 
+std::atomic<bool> droppingTasks{false};
+
 bool Intercept(aclrtStream handle, Task& task) {
     if (handle == nullptr) {
         return false;  // also how the simulator is called on CPU tensors, with no device set
@@ -56,7 +58,7 @@ bool Intercept(aclrtStream handle, Task& task) {
     ++stream.taskCount;
     stream.lastSubmitter = pthread_self();
     if (stream.Capture() == nullptr) {
-        return false;
+        return droppingTasks;
     }
     stream.graph->tasks.push_back(std::move(task));
     return true;
@@ -186,6 +188,11 @@ ACL_API aclError ascsim_acl_submit(aclrtStream stream, const char* (*task)(int64
             }
         });
     });
+}
+
+// While this is on, no task runs, so that the host's share of a launch can be timed.
+ACL_API void ascsim_acl_drop_tasks(bool dropping) {
+    droppingTasks = dropping;
 }
 
 ACL_API uint64_t ascsim_acl_task_count(aclrtStream stream) {

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from normkit import cpu
+from normkit import cpu, native
 from normkit.backend import BACKENDS
 from normkit.benchmark import timing
 from normkit.cases import CASES, DTYPES
@@ -43,7 +43,8 @@ def spoil_cpu_kernel(monkeypatch):
 
         monkeypatch.setattr(cpu, "run", spoilt)
 
-    return spoil
+    with native.paused():
+        yield spoil
 
 
 def test_info(run_json, capsys):

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from normkit import cpu
+from normkit import cpu, native
 from normkit.cpu import library
 
 HERE = Path(__file__).parent
@@ -76,6 +76,6 @@ def served_by(command, instruction_set):
             server.stdin.flush()
             assert all(server.stdout.readinto(storage) == storage.size for storage in storages)
 
-        with mock.patch.object(cpu, "run", side_effect=run) as served:
+        with native.paused(), mock.patch.object(cpu, "run", side_effect=run) as served:
             yield tuple(server.stdout.readline().decode().split())
         assert served.called, "the calls went past the server"

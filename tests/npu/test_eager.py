@@ -12,14 +12,16 @@ def eager(launcher, **variables):
 
 
 PROCESSES = {
-    "queue": eager("NativeLauncher", TASK_QUEUE_ENABLE="1"),
-    "no_queue": eager("NativeLauncher", TASK_QUEUE_ENABLE="0"),
+    "queue": eager("native", TASK_QUEUE_ENABLE="1"),
+    "no_queue": eager("native", TASK_QUEUE_ENABLE="0"),
     "no_compiler": eager(
-        "CtypesLauncher",
+        "ctypes",
         TASK_QUEUE_ENABLE="1",
         CXX="no-such-compiler",
         NORMKIT_CACHE_DIR="/dev/null/no-cache",
     ),
+    "tiling_on_caller": Scenarios(SCENARIOS / "native_path.py", TASK_QUEUE_ENABLE="1"),
+    "tiling_in_queue": Scenarios(SCENARIOS / "native_path.py", TASK_QUEUE_ENABLE="2"),
     "host_ops": Scenarios(SCENARIOS / "host_ops.py", soc="Ascend910B3"),
 }
 

@@ -24,7 +24,7 @@ def test_the_eager_example_through_the_command_line():
 
 def test_the_graph_mode_example():
     printed = run_on_virtual_npu(EXAMPLES / "npu_graph_mode.py", "--run-eagerly")
-    assert "GE graphs: NkAdaLayerNorm NkAdaLayerNormGrad" in printed
+    assert "GE graphs: NkRowNorm NkRowNormGrad" in printed
 
 
 def test_the_cpp_example(tmp_path):

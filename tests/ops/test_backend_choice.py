@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import normkit
-from normkit import aclnn, backend
+from normkit import aclnn, backend, native
 from normkit.cpu import library
 from support import ada_inputs
 
@@ -19,7 +19,8 @@ def launches(monkeypatch):
     monkeypatch.delenv("NORMKIT_BACKEND", raising=False)
     monkeypatch.setattr("normkit.cpu.run", lambda *_: seen.append("cpu"))
     monkeypatch.setattr(aclnn, "run_on_sim", lambda *_: seen.append("sim"))
-    return seen
+    with native.paused():
+        yield seen
 
 
 def run(dtype=torch.float32):
@@ -86,7 +87,7 @@ def test_unknown_names_are_refused(monkeypatch):
 def test_missing_cpu_kernels_raise(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
     library._load.cache_clear()
-    with pytest.raises(RuntimeError, match=r"CPU kernels did not load .*absent\.so"):
+    with native.paused(), pytest.raises(RuntimeError, match=r"CPU kernels did not load .*absent\.so"):
         run()
     with pytest.raises(RuntimeError, match="cpu backend cannot run"):
         normkit.use_backend("cpu").__enter__()

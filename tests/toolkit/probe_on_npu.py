@@ -1,4 +1,4 @@
-"""The launchers and the converter know no operator: here they serve another project's, on the virtual NPU."""
+"""The ctypes launcher and the converter know no operator: here they serve another project's."""
 
 import os
 from pathlib import Path
@@ -15,15 +15,10 @@ from normkit.aclnn.package import Package
 PROBE = Package(Path(os.environ["PROBE_VENDOR"]))
 
 
-def check_both_launchers_pass_every_kind_of_argument():
-    for launcher in ("native", "ctypes"):
-        npu.npu_launcher.cache_clear()
-        with (
-            mock.patch.dict(os.environ, NORMKIT_LAUNCHER=launcher),
-            mock.patch.object(npu, "npu_package", return_value=PROBE),
-        ):
-            report = call_probe(npu.run_on_npu, torch.ones(3, device="npu"))
-        assert ATTRS_REPORTED.items() <= report.items(), launcher
+def check_the_launcher_passes_every_kind_of_argument():
+    with mock.patch.object(npu, "npu_package", return_value=PROBE):
+        report = call_probe(npu.run_on_npu, torch.ones(3, device="npu"))
+    assert ATTRS_REPORTED.items() <= report.items()
 
 
 def check_the_converter_protects_an_input_that_the_node_overwrites():

@@ -63,7 +63,7 @@ def exported_symbols(library):
 
 def test_all_four_list_the_same_operators(prototypes):
     types = {operator.op_type for operator in OPERATORS}
-    assert set(prototypes) >= types == {case.operator.op_type for case in CASES}
+    assert set(prototypes) == types == {case.operator.op_type for case in CASES}
     for info in SIM_VENDOR.glob("op_impl/ai_core/tbe/config/*/*.json"):
         assert set(json.loads(info.read_text())) == types
 
@@ -100,9 +100,9 @@ def test_the_torch_schema_matches_the_op_def(operator):
             float(np.float32(default)) if kind == "float" else default,
         )
 
-    assert list(map(described, attrs)) == [
-        (attr["name"], attr["kind"], attr["default"]) for attr in definition["attrs"]
-    ]
+    declared = [(attr["name"], attr["kind"], attr["default"]) for attr in definition["attrs"]]
+    # The launchers supply `views`.
+    assert declared in (list(map(described, attrs)), [*map(described, attrs), ("views", "listInt", [])])
     assert len(schema.returns) == len(definition["outputs"])
     for result, port in zip(schema.returns, definition["outputs"], strict=True):
         assert result.name in ("", port["name"])

@@ -43,7 +43,7 @@ def unpack_wheel(folder, toolkit=None):
 
 def test_the_wheel_runs_on_its_own_and_links_neither_torch_nor_python(tmp_path):
     package = unpack_wheel(tmp_path)
-    assert (package / "aclnn/native_launcher.cpp").is_file()
+    assert (package / "native/call_path.cpp").is_file()
     assert (package / "_native/toolkit/opp").is_dir()
     assert not (package / "_native/npu").exists()
     linked = subprocess.check_output(["readelf", "-dW", *package.glob("_native/**/*.so")], text=True)

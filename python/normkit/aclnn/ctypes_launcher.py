@@ -1,4 +1,4 @@
-"""Both phases of an aclnn call, made from Python: for the simulator, and for an NPU host with no compiler."""
+"""Both phases of an aclnn call, made from Python: for the simulator, and on the Python path to an NPU."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -30,12 +30,12 @@ class CtypesLauncher:
         device: torch.device,
     ) -> None:
         signature = package.signatures[op_type]
-        inputs, attrs, outputs = signature.arrange(inputs, attrs, outputs)
+        passed, attrs, outputs = signature.arrange(inputs, attrs, outputs)
         prepare, launch = package.entry_points(op_type)
         size, executor = c_uint64(), c_void_p()
         with Handles(self.runtime) as handles:
             status = prepare(
-                *map(handles.tensor, inputs),
+                *map(handles.tensor, passed),
                 *map(handles.attr, signature.attr_kinds, attrs),
                 *map(handles.tensor, outputs),
                 byref(size),

@@ -1,8 +1,6 @@
 """Operators on NPU tensors, through torch_npu: on the tensors' device and its current stream."""
 
 import ctypes
-import os
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -16,7 +14,6 @@ from normkit import _cann, _startup
 from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import TILING_REFUSED, AclnnError, error_for
 from normkit.aclnn.handles import FORMAT_ND
-from normkit.aclnn.native_launcher import PRIVATE_FORMAT, CompileFailed, NativeLauncher, find_compiler
 from normkit.aclnn.package import Attr, Package
 
 # NCHW, NHWC, ND, NDHWC, NCDHW and NCL: those whose memory is just what the strides say.
@@ -28,14 +25,20 @@ def _torch_npu() -> Any:
 
 
 @cache
-def _acl() -> ctypes.CDLL:
+def acl() -> ctypes.CDLL:
     library = ctypes.CDLL("libascendcl.so")
     library.aclGetRecentErrMsg.restype = library.aclrtGetSocName.restype = ctypes.c_char_p
     return library
 
 
+@cache
+def runtime() -> ctypes.CDLL:
+    """Has aclCreateTensor and its kin."""
+    return ctypes.CDLL("libnnopbase.so")
+
+
 def _soc() -> str:
-    return bytes(_acl().aclrtGetSocName() or b"an unknown chip").decode()
+    return bytes(acl().aclrtGetSocName() or b"an unknown chip").decode()
 
 
 @cache
@@ -92,7 +95,7 @@ def show_package() -> str | None:
 
 
 def _fail(status: int, what: str) -> Exception:
-    text = (_acl().aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
+    text = (acl().aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
     if status != TILING_REFUSED and (missed := show_package()):
         text += (
             f"\n{missed}, so CANN may not see normkit's kernels. When the first NPU operator runs, "
@@ -103,23 +106,9 @@ def _fail(status: int, what: str) -> Exception:
     return error_for(status, what, text)
 
 
-@cache
-def npu_launcher() -> NativeLauncher | CtypesLauncher:
-    """The compiled launcher if this host can build it, unless NORMKIT_LAUNCHER asks for one by name."""
-    wanted = os.environ.get("NORMKIT_LAUNCHER") or None
-    if wanted not in (None, "native", "ctypes"):
-        raise ValueError(f"NORMKIT_LAUNCHER must be 'native' or 'ctypes', got {wanted!r}")
-    runtime = ctypes.CDLL("libnnopbase.so")
-    if wanted != "ctypes":
-        try:
-            return NativeLauncher(runtime, _fail)
-        except CompileFailed as error:
-            if wanted == "native":
-                raise
-            if find_compiler() is not None:
-                warnings.warn(f"{error}\nUsing the slower ctypes launcher.", RuntimeWarning, stacklevel=2)
+def _current_stream() -> int:
     # Reading npu_stream waits until torch_npu's task queue is empty, which keeps our launch in order.
-    return CtypesLauncher(runtime, lambda: int(_torch_npu().npu.current_stream().npu_stream), _fail)
+    return int(_torch_npu().npu.current_stream().npu_stream)
 
 
 def _in_plain_format(tensor: Tensor | None) -> Tensor | None:
@@ -133,14 +122,14 @@ def _in_plain_format(tensor: Tensor | None) -> Tensor | None:
 def run_on_npu(
     op_type: str, inputs: Sequence[Tensor | None], attrs: Sequence[Attr], outputs: Sequence[Tensor | None]
 ) -> None:
-    """Queue the operator, to fill `outputs`. All three lists are in OpDef order.
+    """Launch the operator from Python, to fill `outputs`. All three lists are in OpDef order.
 
     Raises ValueError at once if the runtime or tiling refuses the arguments.
     """
     if reason := npu_status():
         raise AclnnError(f"normkit's NPU kernels cannot run: {reason}")
     show_package()
-    package, launcher = npu_package(), npu_launcher()
+    package = npu_package()
     if op_type not in package.signatures:
         raise AclnnError(f"the op package at {package.vendor} has no operator {op_type}")
     devices = {tensor.device for tensor in (*inputs, *outputs) if tensor is not None}
@@ -149,11 +138,6 @@ def run_on_npu(
         raise ValueError(
             f"{op_type} needs its tensors on one NPU, got {', '.join(map(str, (device, *devices)))}"
         )
-    if isinstance(launcher, CtypesLauncher):
-        with _torch_npu().npu.device(device):
-            launcher(package, op_type, list(map(_in_plain_format, inputs)), attrs, outputs, device)
-    # The compiled launcher looks at the formats itself, which costs far less than asking from here.
-    elif launcher(package, op_type, inputs, attrs, outputs) == PRIVATE_FORMAT:
-        converted = list(map(_in_plain_format, inputs))
-        if launcher(package, op_type, converted, attrs, outputs) == PRIVATE_FORMAT:
-            raise ValueError(f"{op_type} cannot write an output that has a private format")
+    with _torch_npu().npu.device(device):
+        launcher = CtypesLauncher(runtime(), _current_stream, _fail)
+        launcher(package, op_type, list(map(_in_plain_format, inputs)), attrs, outputs, device)

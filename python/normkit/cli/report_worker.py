@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from normkit import aclnn
+from normkit import aclnn, native
 from normkit.backend import backend_status
 from normkit.benchmark.measured import measure
 from normkit.cases import DTYPES, Case
@@ -30,7 +30,7 @@ def examine_machine() -> Findings:
     yield {"machine": describe_machine(), "no_npu": backend_status("npu")}
     if backend_status("npu") is None:
         try:
-            aclnn.npu.npu_launcher()  # now, so that it does not count against the first operator's time limit
+            native.load("npu")  # now, so that it does not count against the first operator's time limit
         except aclnn.AclnnError as error:
             yield {"no_native_path": str(error)}
 

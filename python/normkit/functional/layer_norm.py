@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
+from normkit.native import SHORTCUTS
 from normkit.ops.row_norm import ROW_NORM
 
 
@@ -18,6 +20,13 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for ``torch.nn.functional.layer_norm``. weight and bias may each have their own dtype."""
+    # This replaces a single call of PyTorch's, so the commonest case takes the fewest steps.
+    usual = not is_dynamo_compiling() and SHORTCUTS.all_plain(x) and x.shape[-1:] == normalized_shape
+    if usual and (x.is_cpu or arguments.autocast_dtype("layer_norm", x) == x.dtype):
+        run = SHORTCUTS.first_output["row_norm"]
+        result: Tensor | None = run(x, None, None, None, None, weight, bias, eps, "layer", 1.0, None)
+        if result is not None:
+            return result
     if plain.needs_plain_pytorch(x, weight, bias):
         return plain.layer_norm(x, arguments.as_sizes(normalized_shape), weight, bias, eps)
     try:

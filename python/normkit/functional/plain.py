@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from normkit._torch_internals import dispatches_by_itself
+from normkit.native import SHORTCUTS
 from normkit.ops.norm_rope import rotate
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -25,6 +26,8 @@ def needs_plain_pytorch(x: object, *others: object) -> bool:
     That is so under ``torch.jit.trace``, ``torch.fx.symbolic_trace`` and ``torch.onnx.export``, and for
     nested, sparse and complex tensors and subclasses that would not know our operators.
     """
+    if not torch.compiler.is_dynamo_compiling() and SHORTCUTS.all_plain(x, *others):
+        return False
     for operand in (x, *others):
         if operand is not None and type(operand) not in _ORDINARY and _is_foreign(operand):
             return True

@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from normkit.functional import plain
 from normkit.functional.arguments import explain, over_tokens
 from normkit.functional.layout import run_on_rows
+from normkit.native import SHORTCUTS
 from normkit.ops.row_norm import ROW_NORM
 
 
@@ -18,10 +20,18 @@ def gated_residual(x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
         y: The branch's output, of x's shape. It may have its own dtype.
         gate: Any shape that `ada_layer_norm` takes for scale. Its last axis may also be 1.
     """
-    if plain.needs_plain_pytorch(x, y, gate):
+    ordinary = not is_dynamo_compiling() and SHORTCUTS.all_plain(x, y, gate)
+    if not ordinary and plain.needs_plain_pytorch(x, y, gate):
         return plain.gated_residual(x, y, gate)
     try:
         like_x = x, y, over_tokens(gate, x.dim()), None, None
+        # This replaces just two calls of PyTorch's, so the commonest case takes the fewest steps.
+        if ordinary and x.is_contiguous():
+            total: Tensor | None = SHORTCUTS.first_output["row_norm"](
+                *like_x, None, None, 0.0, "none", 1.0, None
+            )
+            if total is not None:
+                return total
         return run_on_rows(ROW_NORM, like_x, (None, None, 0.0, "none"), keep_order=True)[1]
     except Exception:
         explain(gated_residual, locals())

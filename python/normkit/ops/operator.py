@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from normkit import aclnn, cpu
+from normkit import aclnn, cpu, native
 from normkit._torch_internals import transforms_active
 from normkit.backend import current_backend, npu_kernels_usable
 from normkit.ops import checks
@@ -99,6 +100,10 @@ class Operator:
         """All of the results. Public functions and backward formulas go through here."""
         if transforms_active():
             return self.run_reference(*self.arguments(*args, **kwargs))
+        if not (kwargs or is_dynamo_compiling()) and (shortcut := native.SHORTCUTS.operators.get(self.name)):
+            results: Outputs | None = shortcut(*args, *self.defaults[len(args) :])
+            if results is not None:
+                return results
         outputs = self.overload(*args, **kwargs)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
@@ -133,9 +138,12 @@ class Operator:
         inputs, attrs = call[: self.input_count], call[self.input_count :]
         backend = _backend_for((*inputs, *outputs))
         if backend in ("npu", "sim"):
+            if backend == "npu":
+                native.load("npu")
             launch = aclnn.run_on_npu if backend == "npu" else aclnn.run_on_sim
             launch(self.op_type, inputs, attrs, outputs)
         elif backend == "cpu" and cpu.has_kernel(self.op_type):
+            native.load("cpu")
             cpu.run(self.op_type, inputs, attrs, outputs)
         elif backend == "cpu" and self.cpu is not None:
             self.cpu(call, outputs)

@@ -15,9 +15,9 @@ import torch
 import torch_npu
 
 import normkit
-from normkit import aclnn
+from normkit import aclnn, native
 from normkit.aclnn.errors import TILING_REFUSED
-from normkit.aclnn.npu import npu_launcher, npu_package
+from normkit.aclnn.npu import npu_package
 from normkit.cases import CASES
 from support import forward_backward
 
@@ -40,7 +40,7 @@ def kernels_run(**expected):
 
 
 def training_kernels(steps):
-    return kernels_run(NkAdaLayerNorm=2 * steps, NkAdaLayerNormGrad=2 * steps)
+    return kernels_run(NkRowNorm=2 * steps, NkRowNormGrad=2 * steps)
 
 
 def task_count(stream):
@@ -66,14 +66,15 @@ def check_importing_normkit_starts_no_device():
 
 
 def check_the_expected_launcher_serves():
-    assert type(npu_launcher()).__name__ == os.environ["EXPECTED_LAUNCHER"]
+    assert_normalises("npu:0")
+    assert (native.status("npu") is None) == (os.environ["EXPECTED_LAUNCHER"] == "native")
 
 
 def check_the_launch_is_left_to_the_task_queue_where_there_is_one():
     assert_normalises("npu:0")
     ACL.ascsim_acl_last_submitter.restype = ctypes.c_ulong
     launching_thread = ACL.ascsim_acl_last_submitter(ctypes.c_void_p(torch.npu.current_stream().npu_stream))
-    queued = os.environ["EXPECTED_LAUNCHER"] == "NativeLauncher" and os.environ["TASK_QUEUE_ENABLE"] == "1"
+    queued = os.environ["EXPECTED_LAUNCHER"] == "native" and os.environ["TASK_QUEUE_ENABLE"] == "1"
     assert (launching_thread != threading.get_ident()) == queued
 
 
@@ -176,7 +177,6 @@ def check_a_new_thread_has_its_device_before_tiling():
     phase_one.__name__ = "phase one"
     with (
         mock.patch.object(npu_package(), "entry_points", return_value=(phase_one, phase_one)),
-        mock.patch.dict(getattr(npu_launcher(), "_bindings", {}), clear=True),
         ThreadPoolExecutor(1) as thread,
         pytest.raises(ValueError, match=str(TILING_REFUSED)),
     ):

@@ -26,7 +26,7 @@ def compile_block(dynamic, token_counts):
             )
 
     runs = run_compiled(block, use, dynamic)
-    forward_and_backward = [["NkAdaLayerNorm"] * 2, ["NkAdaLayerNormGrad"] * 2]
+    forward_and_backward = [["NkRowNorm"] * 2, ["NkRowNormGrad"] * 2]
     assert [[node.type for node in run.nodes] for run in runs] == forward_and_backward * len(token_counts)
     assert len({run.graph.name for run in runs}) == 2
     assert [run.replay() for run in runs] == [dynamic] * len(runs)

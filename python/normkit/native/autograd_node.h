@@ -1,0 +1,239 @@
+// The one autograd node of all operators. Each description's gradient rule says what it saves and calls.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "arguments.h"
+#include "backward.h"
+#include "launcher.h"
+#include "recent.h"
+
+namespace nk {
+
+// A torch op with its description. Never freed, so an autograd node may keep its address.
+struct Binding {
+    const Description& description;
+    c10::OperatorHandle handle;
+    const Binding* gradient = nullptr;
+    const Launcher* cpu = nullptr;
+    const Launcher* npu = nullptr;
+};
+
+constexpr size_t kMostOperands = 20;
+using Tensors = c10::SmallVector<at::Tensor, kMostOperands>;
+
+// The first two are the dispatcher's, and the others go around it. The last leaves an output of shape [0]
+// undefined.
+enum class Entry : uint8_t { kBelowAutograd, kAutograd, kForAllOutputs, kForSomeOutputs };
+
+// Runs a call on plain tensors, or returns false. `tensors` gets the inputs and then the outputs.
+bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors& tensors);
+
+// What the node does at a forward with these arguments.
+struct Recording {
+    Recording(const Binding& binding, Arguments arguments, const Call& call, Flags needed) {
+        const Backward whole(call, binding.gradient->description, needed, Flags().set());
+        for (size_t index = 0; index < call.inputs.size(); ++index) {
+            possible = possible && (!needed[index] || whole.results[index].kind != Source::kNothing);
+        }
+        // In the order of the gradient operator's inputs, as on the Python path. A checkpoint pairs saved
+        // tensors by their order, and its second forward may take the other path.
+        for (const auto& [kind, index] : whole.arguments) {
+            if (kind == Source::kGradientOfOutput) {
+                differentiable.set(index);
+            } else if (kind != Source::kNothing) {
+                saved.push_back(kind == Source::kInput ? index : call.inputs.size() + index);
+            }
+        }
+        c10::impl::GenericList list(c10::AnyType::get());
+        list.emplace_back(reinterpret_cast<int64_t>(&binding));
+        list.emplace_back(static_cast<int64_t>(needed.to_ulong()));
+        list.emplace_back(static_cast<int64_t>(differentiable.to_ulong()));
+        for (const c10::IValue& attribute : arguments.slice(call.inputs.size())) {
+            list.push_back(attribute.deepcopy());
+        }
+        for (const Operand& input : call.inputs) {
+            list.emplace_back(static_cast<int64_t>(input.dtype));
+            list.emplace_back(static_cast<int64_t>(input.sizes.size()));
+            for (const int64_t size : input.sizes) {
+                list.emplace_back(size);
+            }
+        }
+        notes = list;
+    }
+
+    bool possible = true;       // the rule gives every gradient that is needed
+    Flags differentiable;       // of the outputs
+    std::vector<size_t> saved;  // among the inputs and then the outputs
+    c10::IValue
+        notes;  // all else that the node keeps: one list, since compiled autograd takes only plain values
+};
+
+// What the node does at a backward, from a Recording's notes and the node's outputs that have a gradient.
+struct Replay {
+    Replay(Arguments notes, Flags cameToNode)
+        : binding(*reinterpret_cast<const Binding*>(notes[0].toInt())),
+          needed(notes[1].toInt()),
+          differentiable(notes[2].toInt()),
+          call(ReadForward(binding.description, notes.data() + 3)),
+          whole(call, binding.gradient->description, needed, Flags().set()),
+          backward(call, binding.gradient->description, needed, Came(cameToNode)) {
+        AppendAttributes(backward.gradient, attributes);
+    }
+
+    // The position of an output among the node's.
+    size_t NodeOutput(size_t output) const {
+        return (differentiable << (differentiable.size() - output)).count();
+    }
+
+    const Binding& binding;
+    Flags needed;
+    Flags differentiable;
+    Call call;
+    Backward whole;  // which decided what was saved
+    Backward backward;
+    std::vector<c10::IValue> attributes;
+
+private:
+    static Call ReadForward(const Description& op, const c10::IValue* next) {
+        Call call(op);
+        ReadAttributes(next, call);
+        next += TorchAttributeCount(op);
+        for (Operand& input : call.inputs) {
+            input.dtype = static_cast<Dtype>(next++->toInt());
+            input.sizes.resize(next++->toInt());
+            for (int64_t& size : input.sizes) {
+                size = next++->toInt();
+            }
+        }
+        InferDtypes(call);
+        return call;
+    }
+
+    Flags Came(Flags cameToNode) const {
+        Flags came;
+        for (size_t output = 0; output < call.outputs.size(); ++output) {
+            came[output] = differentiable[output] && cameToNode[NodeOutput(output)];
+        }
+        return came;
+    }
+};
+
+// Replaces the saved statistics among the gradient operator's arguments by ones that autograd follows to x.
+inline void RecomputeStatistics(const Backward& backward, c10::SmallVectorImpl<c10::IValue>& arguments) {
+    static const c10::OperatorHandle recompute =
+        c10::Dispatcher::singleton().findSchemaOrThrow("normkit_native::statistics_for_backward", "");
+    const auto argument = [&](std::string_view name) -> c10::IValue& {
+        return arguments[backward.gradient.Position(backward.gradient.op->inputs, name)];
+    };
+    const Call& call = backward.forward;
+    const double epsilon = std::get<double>(call.attributes[call.Position(call.op->attributes, "epsilon")]);
+    torch::jit::Stack stack{argument("x"), argument("rstd"), argument("mean"), epsilon,
+                            static_cast<int64_t>(backward.statisticsAxes)};
+    recompute.callBoxed(stack);
+    argument("rstd") = stack[0];
+    argument("mean") = stack[1];
+}
+
+// A forward that has run.
+struct Finished {
+    const Recording& recording;
+    at::TensorList tensors;
+    size_t inputCount;
+};
+
+// Its inputs are those that need a gradient, and its outputs those that have one.
+struct NormkitBackward : torch::autograd::Function<NormkitBackward> {
+    using Context = torch::autograd::AutogradContext;
+    using Variables = torch::autograd::variable_list;
+
+    static Variables forward(Context* context, at::TensorList /*inputs*/, const Finished* finished) {
+        const auto& [recording, tensors, inputCount] = *finished;
+        Variables saved;
+        saved.reserve(recording.saved.size());
+        for (const size_t position : recording.saved) {
+            saved.push_back(tensors[position]);
+        }
+        context->save_for_backward(std::move(saved));
+        context->set_materialize_grads(false);
+        context->saved_data["notes"] = recording.notes;
+        Variables outputs;
+        for (size_t index = inputCount; index < tensors.size(); ++index) {
+            if (recording.differentiable[index - inputCount]) {
+                outputs.push_back(tensors[index]);
+            }
+        }
+        return outputs;
+    }
+
+    static Variables backward(Context* context, const Variables& incoming) {
+        const Arguments notes = context->saved_data["notes"].toListRef();
+        Flags came;
+        for (size_t index = 0; index < incoming.size(); ++index) {
+            came[index] = incoming[index].defined();
+        }
+        Key key;
+        key.Add(static_cast<int64_t>(came.to_ulong()));
+        key.Add(notes);
+        const auto replay = Recent<Replay>(key, [&] { return std::make_shared<Replay>(notes, came); });
+
+        Variables results(replay->needed.count() + 1);  // the last is that of `finished`
+        if (came.none()) {
+            return results;
+        }
+        const Variables saved = context->get_saved_variables();
+        Tensors computed;
+        if (replay->backward.wanted.any()) {
+            CallGradientOperator(*replay, saved, incoming, computed);
+        }
+        for (size_t input = 0, next = 0; input < replay->backward.results.size(); ++input) {
+            const auto [kind, index] = replay->backward.results[input];
+            if (kind == Source::kGradientOfOutput) {
+                results[next] = incoming[replay->NodeOutput(index)];
+            } else if (kind == Source::kOutputOfGradientOperator) {
+                results[next] = computed[replay->backward.arguments.size() + index];
+            }
+            next += replay->needed[input] ? 1 : 0;
+        }
+        return results;
+    }
+
+private:
+    // `tensors` is as TryToRun leaves it.
+    static void CallGradientOperator(const Replay& replay, const Variables& saved, const Variables& incoming,
+                                     Tensors& tensors) {
+        const Backward& backward = replay.backward;
+        c10::SmallVector<c10::IValue, kMostOperands> arguments(backward.arguments.size());
+        for (size_t position = 0, next = 0; position < arguments.size(); ++position) {
+            const auto [kind, index] = backward.arguments[position];
+            if (kind != Source::kNothing) {
+                arguments[position] =
+                    kind == Source::kGradientOfOutput ? incoming[replay.NodeOutput(index)] : saved[next];
+            }
+            const Source::Kind kept = replay.whole.arguments[position].kind;
+            next += kept == Source::kInput || kept == Source::kOutput ? 1 : 0;
+        }
+        const auto isPlain = [](const c10::IValue& input) {
+            return input.isNone() || ArePlain(input.toTensor().key_set());
+        };
+        const bool differentiated = at::GradMode::is_enabled();
+        const bool plain = !differentiated && MaySkipDispatcher() &&
+                           std::all_of(arguments.begin(), arguments.end(), isPlain);
+        arguments.append(replay.attributes.begin(), replay.attributes.end());
+        if (plain && TryToRun(*replay.binding.gradient, arguments, Entry::kForSomeOutputs, tensors)) {
+            return;
+        }
+        if (differentiated && backward.statisticsAxes > 0) {
+            RecomputeStatistics(backward, arguments);
+        }
+        torch::jit::Stack stack(arguments.begin(), arguments.end());
+        replay.binding.gradient->handle.callBoxed(stack);
+        tensors.assign(backward.arguments.size(), at::Tensor());
+        for (const c10::IValue& output : stack) {
+            tensors.push_back(output.toTensor());
+        }
+    }
+};
+
+}  // namespace nk

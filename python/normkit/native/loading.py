@@ -1,0 +1,106 @@
+"""Loads the compiled libraries, and gives them the operators and the addresses of a device's kernels."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from normkit._torch_internals import hidden_from_dynamo
+from normkit.aclnn import npu
+from normkit.backend import CHOSEN_BACKEND
+from normkit.cpu import library as cpu_library
+from normkit.native import PAUSES, SHORTCUTS
+from normkit.native.build import CompileFailed
+from normkit.ops import OPERATORS
+from normkit.ops.row_maths import statistics_for_backward
+
+# In the order of AclnnFunctions in npu_launch.cpp.
+_HANDLE_FUNCTIONS = [
+    f"acl{verb}{kind}" for verb in ("Create", "Destroy") for kind in ("Tensor", "BoolArray", "IntArray")
+]
+
+# What the autograd node calls for a second derivative.
+_LIBRARY: Any = torch.library.Library("normkit_native", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY.define(
+    "statistics_for_backward(Tensor x, Tensor rstd, Tensor? mean, float epsilon, int axes) "
+    "-> (Tensor, Tensor?)"
+)
+_LIBRARY.impl(
+    "statistics_for_backward",
+    hidden_from_dynamo(lambda *args: statistics_for_backward(*args)),
+    "CompositeImplicitAutograd",
+)
+
+
+def _open(path: Path) -> ctypes.PyDLL:
+    """Its functions keep the GIL, so no two of them run at once."""
+    try:
+        return ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise CompileFailed(f"it does not load: {error}") from error
+
+
+@cache
+def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
+    """The call path, and its record of each operator by type."""
+    library = _open(path)
+    library.NkBind.restype = library.NkCpuLauncher.restype = c_void_p
+    names = {operator.op_type: operator.name for operator in OPERATORS}
+    bindings = {
+        op_type: c_void_p(library.NkBind(f"normkit::{names[op_type]}".encode(), op_type.encode()))
+        for op_type in names
+    }
+
+    def follow_blocks() -> None:
+        paused = bool(PAUSES.open_values())
+        other_backend = any(name != "cpu" for name in CHOSEN_BACKEND.open_values())
+        library.NkPause(ctypes.c_bool(paused or other_backend), ctypes.c_bool(paused))
+
+    PAUSES.listeners.append(follow_blocks)
+    CHOSEN_BACKEND.listeners.append(follow_blocks)
+    follow_blocks()
+    if hasattr(library, "NkShortcut"):
+        library.NkShortcut.restype = library.NkAllPlain.restype = ctypes.py_object
+        for op_type, name in names.items():
+            SHORTCUTS.operators[name] = library.NkShortcut(bindings[op_type], ctypes.c_bool(True))
+            SHORTCUTS.first_output[name] = library.NkShortcut(bindings[op_type], ctypes.c_bool(False))
+        SHORTCUTS.all_plain = library.NkAllPlain()
+    return library, bindings
+
+
+def _serve(call_path: Path, launcher_of: Callable[[str], int | None], on_npu: bool) -> None:
+    library, bindings = _bind(call_path)
+    for op_type, binding in bindings.items():
+        if launcher := launcher_of(op_type):
+            library.NkServe(binding, c_void_p(launcher), ctypes.c_bool(on_npu))
+
+
+def serve_cpu(call_path: Path) -> None:
+    def launcher_of(op_type: str) -> Any:
+        kernel = cpu_library.kernel_address(op_type)
+        return kernel and _bind(call_path)[0].NkCpuLauncher(c_void_p(kernel))
+
+    _serve(call_path, launcher_of, on_npu=False)
+
+
+def serve_npu(call_path: Path, npu_launch: Path) -> None:
+    npu.show_package()
+    package, make_launcher = npu.npu_package(), _open(npu_launch).NkNpuLauncher
+    make_launcher.restype = c_void_p
+    runtime = [*(getattr(npu.runtime(), name) for name in _HANDLE_FUNCTIONS), npu.acl().aclGetRecentErrMsg]
+    tiles_in_queue = ctypes.c_bool(os.environ.get("TASK_QUEUE_ENABLE") == "2")
+
+    def launcher_of(op_type: str) -> Any:
+        if op_type not in package.signatures:
+            return None
+        addresses = [
+            ctypes.cast(function, c_void_p) for function in (*package.entry_points(op_type), *runtime)
+        ]
+        return make_launcher(op_type.encode(), (c_void_p * len(addresses))(*addresses), tiles_in_queue)
+
+    _serve(call_path, launcher_of, on_npu=True)
