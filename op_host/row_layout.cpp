@@ -11,6 +11,8 @@ namespace nk {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kMostSmallCopies = 16;  // rows of the signs
+constexpr uint32_t kGatherRows = 4;       // a power of two
 
 class RowLayout {
 public:
@@ -22,35 +24,41 @@ public:
           lanes_(tile.Rows() * tile.pitch),
           tableRows_(problem.rotation ? TableRows() : 0) {}
 
-    uint64_t Fill(ColumnSumPlan& sums) {
+    // `slack` floats are left out before the rings, and as many after them.
+    uint64_t Fill(ColumnSumPlan& sums, int64_t slack) {
         const bool multiplies = steps_.backward && steps_.normalises;
         tiling_.values = Floats(lanes_, BankHalf::kLow);
-        if (!steps_.backward) {
-            tiling_.spare = Floats(lanes_, BankHalf::kHigh);
-        }
         tiling_.product = Floats(multiplies || problem_.rotation ? lanes_ : 0, BankHalf::kLow);
+        // A forward that only squares into the spare tile is better off with that tile keeping the rings out
+        // of the first 64 KiB.
+        const bool spareIsLow = !steps_.backward && (steps_.key & ~kKeySliced) == 0;
         BorrowIdleTiles();
+        tiling_.spare = Floats(spareIsLow ? lanes_ : 0, BankHalf::kHigh);
+        PlaceColumnVectors(sums, BankHalf::kLow);
         PlaceRowValues();
-        for (Ring* ring : {&tiling_.earlyIn, &tiling_.lateOut, &tiling_.lateIn, &tiling_.earlyOut}) {
-            PlaceRing(*ring,
-                      ring == &tiling_.earlyIn || ring == &tiling_.lateOut ? tile_.slots : tile_.sideSlots);
-        }
+        Floats(slack);
+        PlaceRing(tiling_.lateIn, 1);
+        PlaceRing(tiling_.earlyOut, 1);
         if (problem_.rotation) {
             PlaceRotation();
         }
+        PlaceRing(tiling_.earlyIn, tile_.slots);
+        if (!spareIsLow) {
+            PlaceScratch();
+        }
+        PlaceRing(tiling_.lateOut, tile_.slots);
+        Floats(slack);
         const bool perToken = steps_.backward && steps_.Streams(kScale);
         const bool weighs = steps_.factors[kMultiplier] || steps_.factors[kAddend];
         tiling_.modulation = Floats(perToken ? lanes_ : 0, BankHalf::kHigh);
         tiling_.scaleTerm = Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
-        PlaceColumnVectors(sums);
-        if (steps_.backward) {
+        PlaceColumnVectors(sums, BankHalf::kHigh);
+        if (spareIsLow) {
+            PlaceScratch();
+        } else {
             tiling_.spare = Floats(lanes_, BankHalf::kHigh);
-            tiling_.factors.spare = tiling_.spare;
         }
-        tiling_.scratch = ub_.Scratch(tile_.Rows(), steps_.normalises ? tile_.pitch : 0);
-        Floats(kRepeatFloats);  // extends rowBlocks, since a tile's row values may start inside a block
-        // The sign goes into all of a tile's table rows with one instruction.
-        return tableRows_ > kMaxRepeats ? UINT64_MAX : ub_.Bytes();
+        return tableRows_ * tiling_.rotation.entryPitch > kMaxInstructionLanes ? UINT64_MAX : ub_.Bytes();
     }
 
 private:
@@ -62,6 +70,13 @@ private:
     }
     uint32_t Floats(int64_t count, BankHalf half) {
         return count > 0 ? ub_.Floats(Padded(count), half) : kNoBuffer;
+    }
+
+    // Tiles are reduced into this, so it lies away from them.
+    void PlaceScratch() {
+        tiling_.scratch =
+            ub_.Scratch(tile_.Rows(), steps_.normalises || tiling_.gatePerRow ? tile_.pitch : 0);
+        Floats(kRepeatFloats);  // extends rowBlocks, since a tile's row values may start inside a block
     }
 
     int64_t TableRows() const {
@@ -77,10 +92,7 @@ private:
     void BorrowIdleTiles() {
         ColumnFactorPlan& factors = tiling_.factors;
         const Fold* folds = factors.folds;
-        const bool combines = std::any_of(folds, folds + factors.foldCount,
-                                          [](const Fold& fold) { return fold.op != FoldOp::kSet; });
-        int64_t landed = combines && !steps_.backward ? Padded(tile_.pitch) * kFloatBytes : 0;
-        factors.spare = 0;
+        int64_t landed = 0;
         for (const Fold* fold = folds; fold != folds + factors.foldCount; ++fold) {
             if (std::none_of(folds, fold,
                              [fold](const Fold& earlier) { return earlier.role == fold->role; })) {
@@ -139,26 +151,40 @@ private:
         const bool gathers = steps_.gathersTable[1] || plan.pairing == Pairing::kGatherPairs ||
                              steps_.factors[kSwappedMultiplier] || steps_.factors[kSwappedAddend];
         plan.tables[0] = Floats(tableRows_ * plan.tablePitch, BankHalf::kHigh);
-        plan.tables[1] = Floats(tableRows_ * plan.tablePitch, BankHalf::kLow);
-        plan.signs = Floats(channels, BankHalf::kHigh);
+        const bool readsSinCrosswise =
+            steps_.backward && !steps_.gathersTable[1] && plan.turned / 2 % (2 * kRepeatFloats) != 0;
+        plan.tables[1] =
+            Floats(tableRows_ * plan.tablePitch, readsSinCrosswise ? BankHalf::kHigh : BankHalf::kLow);
+        plan.signCopies = static_cast<uint32_t>(std::min(tableRows_, kMostSmallCopies));
+        plan.signs = Floats(plan.signCopies * int64_t{plan.tablePitch}, BankHalf::kHigh);
         plan.entries = Floats(steps_.gathersTable[1] ? tableRows_ * plan.entryPitch : 0);
-        plan.offsets[0] = Floats(steps_.gathersTable[0] ? channels : 0);
-        plan.offsets[1] = Floats(steps_.gathersTable[1] ? channels : 0);
-        plan.partners = Floats(gathers ? channels : 0);
+        // One Gather can take several rows if no lane lies between them.
+        const bool gathersMany = tableRows_ > 1 || plan.acrossHeads || plan.pairing == Pairing::kGatherPairs;
+        plan.gatherRows =
+            gathersMany && plan.turned == plan.tablePitch && plan.turned <= 256 ? kGatherRows : 1;
+        const int64_t offsets = plan.gatherRows * channels;
+        plan.offsets[0] = Floats(steps_.gathersTable[0] ? offsets : 0);
+        plan.offsets[1] = Floats(steps_.gathersTable[1] ? offsets : 0);
+        plan.partners = Floats(gathers ? offsets : 0);
         plan.spare = Floats(gathers ? kOffsetScratchRows * channels : 0);
     }
 
-    void PlaceColumnVectors(ColumnSumPlan& sums) {
+    // Those that meet the spare tile are in the low half.
+    void PlaceColumnVectors(ColumnSumPlan& sums, BankHalf half) {
+        const bool low = half == BankHalf::kLow;
         sums.copies = static_cast<uint32_t>(tile_.sumCopies);
         for (size_t sum = 0; sum < kColumnSums; ++sum) {
-            sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * tile_.pitch : 0,
-                                       sum == kSumOfGateTerm ? BankHalf::kLow : BankHalf::kHigh);
+            if (low == (sum == kSumOfGateTerm)) {
+                sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * tile_.pitch : 0, half);
+            }
         }
-        tiling_.factors.copies = static_cast<uint32_t>(tile_.copies);
+        const int64_t copies = tiling_.rotation.folded == TableFactor::kWeight ? tableRows_ : tile_.copies;
+        tiling_.factors.copies = static_cast<uint32_t>(copies);
         for (size_t factor = 0; factor < kFactors; ++factor) {
-            tiling_.factors.buffers[factor] =
-                Floats(steps_.factors[factor] ? tile_.copies * tile_.pitch : 0,
-                       factor >= kSwappedMultiplier ? BankHalf::kLow : BankHalf::kHigh);
+            if (low == (factor >= kSwappedMultiplier)) {
+                tiling_.factors.buffers[factor] =
+                    Floats(steps_.factors[factor] ? copies * tile_.pitch : 0, half);
+            }
         }
     }
 
@@ -173,8 +199,12 @@ private:
 
 }  // namespace
 
-uint64_t LayOut(const RowProblem& problem, const TileShape& tile, RowSteps& steps, ColumnSumPlan& sums) {
-    return RowLayout(problem, tile, steps).Fill(sums);
+uint64_t LayOut(const RowProblem& problem, const TileShape& tile, RowSteps& steps, ColumnSumPlan& sums,
+                uint64_t unusedBytes) {
+    // Two gaps, in steps that leave every later buffer in its bank half.
+    constexpr uint64_t kStep = 512;
+    return RowLayout(problem, tile, steps)
+        .Fill(sums, static_cast<int64_t>(unusedBytes / (2 * kStep) * kStep) / kFloatBytes);
 }
 
 }  // namespace nk

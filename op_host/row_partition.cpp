@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cost.h"
 
@@ -121,7 +122,7 @@ private:
     }
 
     int64_t WidestSlice() const {
-        TileShape leanest{1, 1, 0, 1, 1, 1, 1, kMaxExchangedRows, kMaxExchangedRows, 0, true};
+        TileShape leanest{1, 1, 0, 1, 1, 1, kMaxExchangedRows, kMaxExchangedRows, 0, true};
         const int64_t most = std::min(geometry_.widestSlice, kMaxInstructionLanes) / geometry_.sliceStep;
         return geometry_.sliceStep * LargestFitting(most, [&](int64_t steps) {
                    leanest.pitch = PitchFor(steps * geometry_.sliceStep);
@@ -129,15 +130,21 @@ private:
                });
     }
 
-    // The tile barely depends on the number of parts, so one tile ranks them all.
+    // The tile barely depends on the number of parts, so one tile ranks them all: each that gives the busiest
+    // core one more unit, and a few that leave cores idle.
     Candidate WithBestParts(Split split) const {
-        const int64_t most = std::min(
-            {int64_t{chip_.cores}, Grains(), 1 + kExtraUnitsPerCore * chip_.cores / geometry_.groups});
-        split.parts = std::clamp<int64_t>(chip_.cores / geometry_.groups, 1, most);
+        const int64_t cores = chip_.cores;
+        const auto partsFor = [&](int64_t units) {
+            return std::clamp<int64_t>(units / geometry_.groups, 1, std::min(cores, Grains()));
+        };
+        split.parts = partsFor(cores);
         const Candidate first = WithBestTile(split);
         Candidate best = first;
-        for (split.parts = 1; first.cycles < kNever && split.parts <= most; ++split.parts) {
-            best = Faster(best, Candidate{split, first.tile, Cycles(split, first.tile)});
+        for (int64_t units = 1; first.cycles < kNever && units <= (1 + kExtraUnitsPerCore) * cores;
+             units = units < cores ? std::min(cores, units + (units + 1) / 2) : units + cores) {
+            if (std::exchange(split.parts, partsFor(units)) != partsFor(units)) {
+                best = Faster(best, Candidate{split, first.tile, Cycles(split, first.tile)});
+            }
         }
         return best.split.parts == first.split.parts ? first : WithBestTile(best.split);
     }
@@ -147,43 +154,72 @@ private:
         Candidate best;
         for (int64_t slots = kMaxStagingSlots; slots > 0; --slots) {
             for (const Chunks& chunks : kChunkChoices) {
-                const int64_t rows = TileRows(split, chunks, slots);
-                if (rows == 0) {
-                    continue;
-                }
-                const TileShape tile = Shape(split, rows, chunks, slots);
-                if (Fits(tile) && (tile.tableLanes == 0 || tile.bandRows <= kMaxExchangedRows)) {
-                    best = Faster(best, Candidate{split, tile, Cycles(split, tile)});
+                // Nothing overlaps a core's first and last tile, so a short unit may do better in more tiles.
+                double cycles = kNever;
+                for (int64_t most = TallestTile(split, chunks, slots); most > 0;) {
+                    const TileShape tile = Shape(split, EvenRows(split, most), chunks, slots);
+                    const Candidate next{split, tile, Cycles(split, tile)};
+                    if (next.cycles >= std::exchange(cycles, next.cycles)) {
+                        break;
+                    }
+                    const bool exchanges = tile.tableLanes > 0;
+                    if (next.cycles < best.cycles && (!exchanges || tile.bandRows <= kMaxExchangedRows) &&
+                        Fits(tile)) {
+                        best = next;
+                    }
+                    most = UnitRows(split) > kTilesPerBand * tile.Rows() ? 0 : tile.Rows() * 3 / 4;
                 }
             }
         }
         return best;
     }
 
-    // The shortest tile that cuts a unit into as few tiles as memory allows; 0 if none fits.
-    int64_t TileRows(const Split& split, const Chunks& chunks, int64_t slots) const {
-        const int64_t unitRows = UnitRows(split);
-        const int64_t span = grain_ > 1 ? unitRows : std::min(unitRows, geometry_.innerRows);
-        const int64_t most =
-            std::min({span, kMaxTileRows, kMaxInstructionLanes / PitchFor(split.sliceWidth)});
-        const int64_t tallest = LargestFitting(most, [&](int64_t rows) {
+    // The most rows that fit, or 0. The bytes are nearly linear in them, so interpolation takes few layouts.
+    int64_t TallestTile(const Split& split, const Chunks& chunks, int64_t slots) const {
+        const auto room = static_cast<int64_t>(chip_.unifiedBufferBytes);
+        const auto bytesFor = [&](int64_t rows) {
             TileShape tile = Shape(split, rows, chunks, slots);
-            tile.tableLanes = 0;  // it shrinks as tiles grow, which would mislead the search
-            return Fits(tile);
-        });
-        if (tallest == 0) {
-            return 0;
+            tile.tableLanes = 0;  // it does not grow with the tile, and is checked afterwards
+            return static_cast<int64_t>(std::min<uint64_t>(bytesNeeded_(tile), 8 * chip_.unifiedBufferBytes));
+        };
+        int64_t fitting = 0;
+        int64_t fittingBytes = 0;
+        int64_t tooTall =
+            std::min({Span(split), kMaxTileRows, kMaxInstructionLanes / PitchFor(split.sliceWidth)});
+        int64_t tooManyBytes = tooTall > 0 ? bytesFor(tooTall) : 0;
+        if (tooManyBytes <= room) {
+            return tooTall;
         }
+        // Rows beyond a whole number of runs add nothing.
+        const auto step = [this](int64_t rows) { return rows < grain_ ? 1 : grain_; };
+        while (fitting + step(fitting) < tooTall) {
+            const int64_t guess =
+                fitting + (tooTall - fitting) * (room - fittingBytes) / (tooManyBytes - fittingBytes);
+            const int64_t rows = std::max(fitting + step(fitting), guess / step(guess) * step(guess));
+            const int64_t bytes = bytesFor(rows);
+            (bytes <= room ? fitting : tooTall) = rows;
+            (bytes <= room ? fittingBytes : tooManyBytes) = bytes;
+        }
+        return fitting;
+    }
+
+    // The most rows that one tile could take.
+    int64_t Span(const Split& split) const {
+        return grain_ > 1 ? UnitRows(split) : std::min(UnitRows(split), geometry_.innerRows);
+    }
+
+    // The shortest tile that cuts a unit into as few tiles as one of `most` rows does.
+    int64_t EvenRows(const Split& split, int64_t most) const {
+        const int64_t span = Span(split);
         if (grain_ > 1) {
-            return tallest < grain_ ? EvenStep(grain_, tallest)
-                                    : grain_ * EvenStep(unitRows / grain_, tallest / grain_);
+            return most < grain_ ? EvenStep(grain_, most) : grain_ * EvenStep(span / grain_, most / grain_);
         }
-        const int64_t rows = EvenStep(span, tallest);
+        const int64_t rows = EvenStep(span, most);
         if (rows < 4 * int64_t{kBlockFloats} || rows == span) {
             return rows;
         }
         // A tile whose statistics start on a block is reduced by the quicker instructions.
-        return std::min(RoundUp64(rows, kBlockFloats), tallest / kBlockFloats * kBlockFloats);
+        return std::min(RoundUp64(rows, kBlockFloats), most / kBlockFloats * kBlockFloats);
     }
 
     TileShape Shape(const Split& split, int64_t rows, const Chunks& chunks, int64_t slots) const {
@@ -194,7 +230,6 @@ private:
         tile.copies = CeilDiv64(tile.Rows(), chunks.factors);
         tile.sumCopies = CeilDiv64(tile.Rows(), chunks.sums);
         tile.slots = slots;
-        tile.sideSlots = 1;
         tile.bandRows = BandRows(split, std::max(tile.Rows(), grain_));
         // Arithmetic on more than a repeat of row values runs on to the end of its last, from any block.
         const bool overruns = tile.Rows() + kBlockFloats > kRepeatFloats;
@@ -213,57 +248,76 @@ private:
         if (split.teamCores > 1 || !geometry_.hasStatistics) {
             rows = kLongestBand;
         } else if (split.sliced) {
-            // The second pass should find the first one's rows in L2.
-            const double rowBytes = Real(geometry_.width) * costs_.elementBytes;
-            const double fitting = Real(static_cast<int64_t>(chip_.cacheBytes / chip_.cores)) / rowBytes;
-            rows = std::clamp<int64_t>(static_cast<int64_t>(fitting), 2 * kBlockFloats, rows);
+            const double fitting = CacheRoom() / (chip_.cores * Real(geometry_.width) * costs_.elementBytes);
+            rows = std::clamp<int64_t>(static_cast<int64_t>(fitting), 2 * int64_t{kBlockFloats}, rows);
         }
         const int64_t unitRows = UnitRows(split);
         return unitRows <= rows ? unitRows : RoundUp64(EvenStep(unitRows, rows), step);
     }
 
-    double Cycles(const Split& split, const TileShape& tile) const {
-        const double passes = split.sliced && costs_.rereadBytes > 0 ? 2 : 1;
-        const double units = Real(CeilDiv64(geometry_.groups * split.parts, Teams(split)));
-        const double bands = Real(CeilDiv64(UnitRows(split), tile.bandRows));
-        const double sweeps = units * Real(split.slicesPerCore) * (split.sliced ? bands : 1);
-        const double rows = units * Real(split.slicesPerCore * UnitRows(split));
-        const double tiles = units * Real(split.slicesPerCore * TilesOf(UnitRows(split), tile));
-        const double repeats = Real(tile.pitch) / kRepeatFloats;
-        const double stripes = Real(CeilDiv64(tile.pitch, kRepeatFloats));
+    // A second pass finds its rows in L2 if the bands in hand take no more than this.
+    double CacheRoom() const { return Real(static_cast<int64_t>(chip_.cacheBytes)) / 2; }
 
-        // A pass with a number for each row takes an instruction for each row, or for each stripe of 64
-        // columns, and its bank conflicts if it broadcasts.
-        const bool scalars = costs_.backward && TakesScalars(tile);
-        const double rowInstructions = scalars ? rows : std::min(rows, tiles * stripes) + 2 * tiles;
-        const double instructions = costs_.rowPasses * rowInstructions +
-                                    tiles * (costs_.passes + costs_.smallSteps + 5 * costs_.reductions +
-                                             costs_.factorPasses * Real(CeilDiv64(tile.Rows(), tile.copies)) +
-                                             costs_.sumPasses * Real(CeilDiv64(tile.Rows(), tile.sumCopies)));
-        const double perRepeat = costs_.passes + costs_.factorPasses + costs_.sumPasses +
-                                 1.2 * costs_.reductions + (scalars ? 1 : 1.6) * costs_.rowPasses;
-        const double setUp =
-            repeats * (costs_.factorPasses * Real(tile.copies) + 2 * costs_.sumPasses * Real(tile.sumCopies));
-        const double again = passes > 1 ? 1.4 : 1;
+    // Of one tile, if it is visited once.
+    double Instructions(const TileShape& tile) const {
+        // A pass with a number for each row: see RowOps::Broadcast and NormGrad.
+        const int64_t stripes = CeilDiv64(tile.pitch, kRepeatFloats);
+        int64_t forRows = 1 + (tile.pitch % kRepeatFloats != 0 || stripes <= 2 ? stripes : tile.Rows());
+        if (costs_.backward && TakesScalars(tile)) {
+            forRows = tile.Rows();
+        } else if (tile.pitch % kRepeatFloats == 0 && SpreadsRowValues(tile.Rows(), stripes)) {
+            forRows = 2 + CeilDiv64(stripes, kBlockFloats);
+        }
+        constexpr double kForReduction = 5;
+        return costs_.passes + costs_.smallSteps + kForReduction * costs_.reductions +
+               costs_.rowPasses * Real(forRows) +
+               costs_.factorPasses * Real(CeilDiv64(tile.Rows(), tile.copies)) +
+               costs_.sumPasses * Real(CeilDiv64(tile.Rows(), tile.sumCopies));
+    }
+
+    double CyclesPerRepeat(const TileShape& tile) const {
+        constexpr double kOfReduction = 1.2;
+        constexpr double kOfBroadcast = 1.6;  // with its bank conflicts
+        return costs_.passes + costs_.factorPasses + costs_.sumPasses + kOfReduction * costs_.reductions +
+               (costs_.backward && TakesScalars(tile) ? 1 : kOfBroadcast) * costs_.rowPasses;
+    }
+
+    double Cycles(const Split& split, const TileShape& tile) const {
+        const bool readsTwice = split.sliced && costs_.rereadBytes > 0;
+        const double passes = readsTwice ? 2 : 1;
+        // The second pass repeats the conversions and the centring.
+        const double again = readsTwice ? 1.4 : 1;
+        const int64_t unitRows = UnitRows(split);
+        const double sliceUnits =
+            Real(CeilDiv64(geometry_.groups * split.parts, Teams(split)) * split.slicesPerCore);
+        const double sweeps = sliceUnits * Real(split.sliced ? CeilDiv64(unitRows, tile.bandRows) : 1);
+        const double rows = sliceUnits * Real(unitRows);
+        const double tiles = sliceUnits * Real(TilesOf(unitRows, tile));
+        const double instructions = again * tiles * Instructions(tile);
+        const double repeats = Real(tile.pitch) / kRepeatFloats;
+        const double columnRows =
+            costs_.factorPasses * Real(tile.copies) + 2 * costs_.sumPasses * Real(tile.sumCopies);
 
         const double elements = Real(geometry_.groups * geometry_.groupRows) * Real(geometry_.width);
         const double columns = Real(geometry_.groups * split.parts) * Real(geometry_.width);
-        const double sumBytes = costs_.sumPasses * sizeof(float);
-        const double slowdown = tile.slots == 1 ? kSingleSlotSlowdown : 1;
+        const double sumBytes = columns * costs_.sumPasses * sizeof(float);
+        const double rereadBytes = readsTwice ? costs_.rereadBytes : 0;
+        const bool staysInCache =
+            Real(Teams(split) * tile.bandRows) * Real(geometry_.width) * costs_.elementBytes <= CacheRoom();
         Work work;
         work.tiles = tiles * passes;
-        work.vectorCycles =
-            again * (rows * repeats * perRepeat + instructions * kInstructionCycles) + sweeps * setUp;
-        work.scalarCycles = again * instructions * kCallCycles + work.tiles * kScalarCyclesPerTile;
-        work.coreBytes =
-            rows * Real(split.sliceWidth) * (costs_.elementBytes + (passes - 1) * costs_.rereadBytes);
-        work.memoryBytes = slowdown * elements * costs_.elementBytes + columns * sumBytes;
-        work.cachedBytes =
-            (passes - 1) * elements * costs_.rereadBytes + columns * (costs_.heldBytes + sumBytes);
-        work.serialCycles = sweeps * passes * 2 * kCopyLatency + columns * sumBytes / kCacheBytesPerCycle;
+        work.vectorCycles = repeats * (again * rows * CyclesPerRepeat(tile) + sweeps * columnRows) +
+                            instructions * kInstructionCycles;
+        work.scalarCycles = instructions * kCallCycles + work.tiles * kScalarCyclesPerTile;
+        work.coreBytes = rows * Real(split.sliceWidth) * (costs_.elementBytes + rereadBytes);
+        work.memoryBytes =
+            (tile.slots == 1 ? kSingleSlotSlowdown : 1) * elements * costs_.elementBytes + sumBytes;
+        work.cachedBytes = columns * costs_.heldBytes + sumBytes;
+        (staysInCache ? work.cachedBytes : work.memoryBytes) += elements * rereadBytes;
+        work.serialCycles = sweeps * passes * 2 * kCopyLatency + sumBytes / kCacheBytesPerCycle;
         if (tile.tableLanes > 0) {
-            work.serialCycles +=
-                kSyncAllCycles + kCopyLatency + Real(tile.tableLanes * 16) / kCoreBytesPerCycle;
+            const double tableBytes = Real(kMomentArrays * tile.tableLanes) * sizeof(float);
+            work.serialCycles += kSyncAllCycles + kCopyLatency + tableBytes / kCoreBytesPerCycle;
         }
         return EstimateCycles(work, chip_);
     }

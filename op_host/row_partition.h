@@ -28,8 +28,7 @@ struct TileShape {
     int64_t pitch;
     int64_t copies;     // rows of each column factor
     int64_t sumCopies;  // rows of each running column sum
-    int64_t slots;      // of the rings of x and of the result
-    int64_t sideSlots;  // of the other two
+    int64_t slots;      // of the rings of x and of the result; the other two have one
     int64_t bandRows;
     int64_t bandLanes;
     int64_t tableLanes;  // of each array that the cores of a team exchange
@@ -41,6 +40,7 @@ struct TileShape {
 // Whether the backward passes row values as scalars. In a taller tile an instruction for each row would cost
 // more than it saves.
 inline bool TakesScalars(const TileShape& tile) {
+    constexpr int64_t kMaxScalarRows = 16;
     constexpr int64_t kColumnsPerScalarRow = 32;
     return tile.Rows() <= kMaxScalarRows && tile.Rows() * kColumnsPerScalarRow <= tile.pitch;
 }

@@ -78,7 +78,8 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
         const TileShape tile =
             PartitionRows(GeometryOf(problem, steps), CostsOf(problem, steps), bytesFor, chip, cut);
         std::copy(problem.sizes.begin(), problem.sizes.end(), cut.sizes);
-        rows.totalBytes = static_cast<uint32_t>(bytesFor(tile));
+        rows.totalBytes = static_cast<uint32_t>(
+            LayOut(problem, tile, steps, sums, chip.unifiedBufferBytes - bytesFor(tile)));
         rows.byScalars = backward && TakesScalars(tile);
         steps.key |= tile.sliced ? kKeySliced : 0;
 

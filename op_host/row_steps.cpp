@@ -61,17 +61,15 @@ public:
         Hold(kAddend, kShift, FoldOp::kAdd);
         if (problem_.rotation) {
             Rotation(*problem_.rotation, tiling_.lateIn, kX);
-            const bool swapsWords = tiling_.rotation.pairing == Pairing::kSwapWords;
-            steps_.factors[kSwappedMultiplier] = swapsWords && steps_.factors[kMultiplier];
-            steps_.factors[kSwappedAddend] = swapsWords && steps_.factors[kAddend];
+            ChooseTableFactor();
         }
         Stream(tiling_.lateOut, kOut);
         return steps_;
     }
 
     RowSteps Backward() {
-        Stream(tiling_.earlyIn, kGrad);
         Stream(tiling_.earlyIn, kX);
+        Stream(tiling_.earlyIn, kGrad);
         if (problem_.rotation) {
             Rotation(*problem_.rotation, tiling_.earlyIn, kGrad);
         }
@@ -203,13 +201,27 @@ private:
         plan.tablePitch = packsHeads ? plan.headWidth : PitchFor(plan.headWidth);
 
         const bool spreadsEntries = plan.entryPerPair || plan.entryStride != 1;
-        steps_.gathersTable = {spreadsEntries, spreadsEntries || steps_.backward};
         plan.entryPitch = spreadsEntries ? RoundUp(plan.span, kShortPitchStep) : plan.tablePitch;
         if (given.interleaved) {
             plan.pairing = IsFloat32(rotated) ? Pairing::kGatherPairs : Pairing::kSwapWords;
         } else {
             plan.pairing = plan.turned / 2 % kBlockFloats == 0 ? Pairing::kHalves : Pairing::kGatherPairs;
         }
+        const bool swapsSin = steps_.backward && plan.pairing != Pairing::kHalves;
+        steps_.gathersTable = {spreadsEntries, spreadsEntries || swapsSin};
+    }
+
+    void ChooseTableFactor() {
+        RotationPlan& plan = tiling_.rotation;
+        if (steps_.normalises && !steps_.factors[kAddend] && !plan.tablePerHead &&
+            plan.turned == plan.headWidth) {
+            const TableFactor perHead =
+                steps_.factors[kMultiplier] ? TableFactor::kWeight : TableFactor::kNone;
+            plan.folded = plan.acrossHeads ? TableFactor::kRstd : perHead;
+        }
+        const bool swaps = plan.pairing == Pairing::kSwapWords || plan.folded == TableFactor::kWeight;
+        steps_.factors[kSwappedMultiplier] = swaps && steps_.factors[kMultiplier];
+        steps_.factors[kSwappedAddend] = swaps && steps_.factors[kAddend];
     }
 
     const RowProblem& problem_;
@@ -263,7 +275,10 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.smallSteps = 4 + centrings;
     }
     if (problem.rotation) {
-        costs.smallSteps += 6;
+        const bool foldsWeight = tiling.rotation.folded == TableFactor::kWeight;
+        costs.passes += tiling.rotation.pairing == Pairing::kSwapWords ? 1.5 : -1;
+        costs.factorPasses -= foldsWeight ? 2 : 0;
+        costs.smallSteps += foldsWeight ? 10 : 8;
     }
     costs.backward = steps.backward;
     const double early = BytesIn(tiling, tiling.earlyIn);

@@ -24,8 +24,10 @@ RowSteps ChooseSteps(const RowProblem& problem, bool backward);
 
 KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps);
 
-// Fills in the places of steps.tiling and of the column sums, and returns the bytes that they take.
-uint64_t LayOut(const RowProblem& problem, const TileShape& tile, RowSteps& steps, ColumnSumPlan& sums);
+// Fills in the places of steps.tiling and of the column sums, and returns the bytes that they take. Any
+// unused bytes are spread between them, to keep them off each other's banks.
+uint64_t LayOut(const RowProblem& problem, const TileShape& tile, RowSteps& steps, ColumnSumPlan& sums,
+                uint64_t unusedBytes = 0);
 
 // Plans the gradients of shared operands, and returns the bytes of Unified Buffer that they take.
 uint64_t PlanParameterSums(const RowProblem& problem, const RowSteps& steps, RowGradTiling& tiling);

@@ -62,8 +62,12 @@ public:
     // Takes any strides from 0 up, in as few copies as they allow.
     __aicore__ inline void CopyIn(const Bytes& dst, TileStack stack) const {
         Tile& tile = stack.first;
-        if (tile.rows == 1 || (tile.stride == tile.columns && tile.pitch == tile.columns)) {
+        if (IsOneBurst(tile)) {
             const uint32_t columns = (tile.rows - 1) * tile.pitch + tile.columns;
+            if (stack.count == 1) {
+                CopyIn(dst, RowTile(tile.offset, columns));
+                return;
+            }
             stack = TileStack{Tile{tile.offset, stack.stride, stack.count, columns, Lanes(tile)}, 0, 1};
         } else if (stack.stride == tile.rows * tile.stride) {
             tile.rows *= stack.count;
@@ -117,6 +121,10 @@ private:
         uint32_t localGapBlocks;
     };
 
+    __aicore__ static inline bool IsOneBurst(const Tile& tile) {
+        return tile.rows == 1 || (tile.stride == tile.columns && tile.pitch == tile.columns);
+    }
+
     __aicore__ inline uint8_t RepeatBlocks() const {
         return static_cast<uint8_t>(kRepeatFloats * ElementBytes() / kBlockBytes);
     }
@@ -155,7 +163,7 @@ private:
 
     __aicore__ inline Bursts BurstsFor(const Tile& tile) const {
         const uint32_t rowBytes = tile.columns * ElementBytes();
-        if (tile.rows == 1 || (tile.stride == tile.columns && tile.pitch == tile.columns)) {
+        if (IsOneBurst(tile)) {
             return Bursts{1, tile.rows * rowBytes, 0, 0};
         }
         return Bursts{static_cast<uint16_t>(tile.rows), rowBytes,

@@ -34,6 +34,13 @@ NK_HOST_AND_DEVICE T PitchFor(T columns) {
     return RoundUp<T>(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
 }
 
+// Whether RowOps::Broadcast is quicker with a block for each repeat, which takes an instruction for every
+// eight stripes of 64 columns, than with an instruction for each row.
+template <class T>
+NK_HOST_AND_DEVICE bool SpreadsRowValues(T rows, T stripes) {
+    return stripes > 2 && 4 * (CeilDiv<T>(stripes, kBlockFloats) + 1) < 3 * rows;
+}
+
 }  // namespace nk
 
 #endif  // NK_COMMON_PITCH_H

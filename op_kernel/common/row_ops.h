@@ -67,14 +67,19 @@ public:
         AscendC::PipeBarrier<PIPE_V>();
         const Floats blocks = rowBlocks_[(at - window.first) * kBlockFloats];
         const uint32_t stripes = CeilDiv(tile.pitch, kRepeatFloats);
-        const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
-        if (tile.pitch % kRepeatFloats != 0 || (stripes < tile.rows && pitchBlocks <= kMaxStrideBlocks)) {
+        if (tile.pitch % kRepeatFloats != 0 || (stripes <= 2 && tile.rows > stripes)) {
+            const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
             const AscendC::BinaryRepeatParams downRows(1, 1, 0, pitchBlocks, pitchBlocks, 1);
             for (uint32_t column = 0; column < tile.pitch; column += kRepeatFloats) {
                 const uint64_t mask = Smaller(tile.pitch - column, kRepeatFloats);
                 Issue<kOp>(data[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows),
                            downRows);
             }
+        } else if (SpreadsRowValues(tile.rows, stripes)) {
+            SpreadOverStripes(blocks, tile.rows, stripes);
+            Issue<kOp>(data, data, blockResults_, uint64_t{kRepeatFloats},
+                       static_cast<uint8_t>(tile.rows * stripes),
+                       AscendC::BinaryRepeatParams(1, 1, 0, kBlockFloats, kBlockFloats, 1));
         } else {
             const AscendC::BinaryRepeatParams alongRow(1, 1, 0, kBlockFloats, kBlockFloats, 0);
             for (uint32_t row = 0; row < tile.rows; ++row) {
@@ -97,6 +102,18 @@ private:
         uint32_t columns;
         uint32_t pitch;
     };
+
+    // Gives each repeat of the tile a block with its row's value, so that one instruction covers all the
+    // rows.
+    __aicore__ inline void SpreadOverStripes(const Floats& blocks, uint32_t rows, uint32_t stripes) const {
+        const AscendC::UnaryRepeatParams downRows(1, 0, static_cast<uint8_t>(stripes), 1);
+        for (uint32_t stripe = 0; stripe < stripes; stripe += kBlockFloats) {
+            const uint64_t mask = Smaller(stripes - stripe, kBlockFloats) * kBlockFloats;
+            AscendC::Muls(blockResults_[stripe * kBlockFloats], blocks, 1.0F, mask,
+                          static_cast<uint8_t>(rows), downRows);
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
 
     // Folding takes an instruction for each further stripe of 64 columns. Shrinking takes one, or one for
     // each row and one for a partial stripe, and may need a fold after it.

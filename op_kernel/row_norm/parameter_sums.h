@@ -120,7 +120,7 @@ private:
             TileStack stack{tile, place.partRows * job.width, parts};
             if (copy > 0) {
                 stack.first.offset = operands_.RowOffset(term.factor, place.index) + place.column;
-                stack.first.stride = job.axes > 0 ? operands_.Stride(term.factor, job.axes - 1) : 0;
+                stack.first.stride = job.axes > 0 ? operands_.Strides(term.factor)[job.axes - 1] : 0;
                 stack.count = 1;
             }
             (copy > 0 ? operands_[term.factor] : operands_.Workspace(term.workspaceAt))

@@ -26,7 +26,7 @@ enum Role : uint8_t {
     kShift,
     kCos,
     kSin,
-    kWeight,  // this and the later ones are dense
+    kWeight,  // the last to have strides. They are 0, and serve for the later ones too
     kBias,
     kMean,
     kSpread,  // rstd, or the variance
@@ -41,9 +41,9 @@ enum Role : uint8_t {
     kGradBias,
     kNoRole,
 };
-constexpr uint32_t kStridedRoles = 9;
+constexpr uint32_t kStridedRoles = 10;
 constexpr uint32_t kRoles = 22;
-static_assert(kStridedRoles == kWeight && kRoles == kNoRole);
+static_assert(kStridedRoles == kWeight + 1 && kRoles == kNoRole);
 
 // The offset of a buffer that the plan leaves out. It is far outside the Unified Buffer, so a use faults.
 constexpr uint32_t kNoBuffer = 1U << 30;
@@ -122,7 +122,6 @@ constexpr uint32_t kMaxFolds = 6;
 struct ColumnFactorPlan {
     uint32_t buffers[kFactors];
     uint32_t copies;  // rows of each; see ColumnVector
-    uint32_t spare;
     uint32_t foldCount;
     Fold folds[kMaxFolds];
 };
@@ -142,10 +141,6 @@ struct RowValues {
 constexpr uint32_t kMomentArrays = 4;
 constexpr uint32_t kRowSumArrays = 2;
 
-// The backward passes each row's numbers as an instruction's scalar operand, in tiles of up to this many
-// rows.
-constexpr uint32_t kMaxScalarRows = 16;
-
 // How each channel meets the other of its pair.
 enum class Pairing : uint8_t {
     kSwapWords,    // neighbours of 16 bits are the two halves of a word
@@ -153,7 +148,10 @@ enum class Pairing : uint8_t {
     kGatherPairs,  // any other case; Gather moves 5 lanes a cycle, not 64
 };
 
-constexpr uint32_t kOffsetScratchRows = 4;  // of RotationPlan::spare
+// What the forward multiplies into a token's tables, in place of all its heads.
+enum class TableFactor : uint8_t { kNone, kWeight, kRstd };
+
+constexpr uint32_t kOffsetScratchRows = 3;  // of RotationPlan::spare
 
 struct RotationPlan {
     int64_t headStrides[2];  // of cos and sin, where a row is many heads
@@ -167,9 +165,12 @@ struct RotationPlan {
     uint32_t tables[2];   // cos, sin
     uint32_t offsets[2];  // Gather's, from entries to channels. kNoBuffer where the two are alike
     uint32_t partners;    // Gather's, from each channel to the other of its pair
+    uint32_t gatherRows;  // that each array of offsets covers
     uint32_t signs;
+    uint32_t signCopies;
     uint32_t spare;
     Pairing pairing;
+    TableFactor folded;
     bool interleaved;
     bool entryPerPair;
     bool acrossHeads;

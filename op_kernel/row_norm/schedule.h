@@ -114,14 +114,13 @@ private:
     // Moves on to the next tile, if there is one.
     __aicore__ inline bool Advance(Visit& visit) const {
         visit.row += visit.tile.rows;
-        if (visit.row == visit.band.end && !NextSweep(visit)) {
+        visit.index[kRowAxes - 1] += visit.tile.rows;
+        const bool startsSweep = visit.row == visit.band.end;
+        if (startsSweep && !NextSweep(visit)) {
             return false;
         }
-        int64_t rest = visit.row;
-        for (uint32_t axis = kRowAxes; axis-- > 0;) {
-            const int64_t carry = rest < cut_.sizes[axis] ? 0 : rest / cut_.sizes[axis];
-            visit.index[axis] = rest - carry * cut_.sizes[axis];
-            rest = carry;
+        if (startsSweep || visit.index[kRowAxes - 1] >= cut_.sizes[kRowAxes - 1]) {
+            Locate(visit);
         }
         const auto left = static_cast<uint32_t>(visit.band.end - visit.row);
         visit.inner = Along(visit, kRowAxes - 1, Smaller(cut_.tileInner, left));
@@ -130,6 +129,15 @@ private:
         visit.tile.rows = visit.outer * visit.inner;
         visit.tile.offset = visit.row * cut_.width + visit.column;
         return true;
+    }
+
+    __aicore__ inline void Locate(Visit& visit) const {
+        int64_t rest = visit.row;
+        for (uint32_t axis = kRowAxes; axis-- > 0;) {
+            const int64_t carry = rest < cut_.sizes[axis] ? 0 : rest / cut_.sizes[axis];
+            visit.index[axis] = rest - carry * cut_.sizes[axis];
+            rest = carry;
+        }
     }
 
     // A tile stops where its axis ends, since a strided operand may jump there.

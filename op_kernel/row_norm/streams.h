@@ -13,6 +13,8 @@ constexpr uint32_t kRingsEachWay = 2;
 constexpr uint32_t kUsableEvents = 6;
 static_assert(kRingsEachWay * kMaxStagingSlots + 1 <= kUsableEvents, "the rings would run out of events");
 
+using RowAxisValues = int64_t[kRowAxes];
+
 // An entry function binds its arguments to their roles here.
 class Operands {
 public:
@@ -39,16 +41,14 @@ public:
         return GlobalArray(nullptr, tiling_.arrays[role].type);
     }
 
-    __aicore__ inline int64_t Stride(Role role, uint32_t axis) const {
-        return role < kStridedRoles ? tiling_.strides[role][axis] : 0;
+    __aicore__ inline const RowAxisValues& Strides(Role role) const {
+        return tiling_.strides[Smaller<uint32_t>(role, kStridedRoles - 1)];
     }
 
-    __aicore__ inline int64_t RowOffset(Role role, const int64_t (&index)[kRowAxes]) const {
-        int64_t offset = 0;
-        for (uint32_t axis = 0; role < kStridedRoles && axis < kRowAxes; ++axis) {
-            offset += index[axis] * tiling_.strides[role][axis];
-        }
-        return offset;
+    __aicore__ inline int64_t RowOffset(Role role, const RowAxisValues& index) const {
+        static_assert(kRowAxes == 4);
+        const RowAxisValues& strides = Strides(role);
+        return index[0] * strides[0] + index[1] * strides[1] + index[2] * strides[2] + index[3] * strides[3];
     }
 
     __aicore__ inline uint32_t StagingOf(Role role) const { return tiling_.arrays[role].staging; }
@@ -74,10 +74,10 @@ public:
         const Bytes slot = slots_.BeginFill();
         for (uint32_t stream = 0; stream < ring_.count; ++stream) {
             const Role role = ring_.roles[stream];
-            TileStack stack{
-                Tile{operands_.RowOffset(role, visit.index) + visit.column,
-                     operands_.Stride(role, kRowAxes - 1), visit.inner, visit.tile.columns, visit.tile.pitch},
-                operands_.Stride(role, kRowAxes - 2), visit.outer};
+            TileStack stack{Tile{operands_.RowOffset(role, visit.index) + visit.column,
+                                 operands_.Strides(role)[kRowAxes - 1], visit.inner, visit.tile.columns,
+                                 visit.tile.pitch},
+                            operands_.Strides(role)[kRowAxes - 2], visit.outer};
             load.Reshape(role, visit, stack);
             store.Reshape(role, visit, stack);
             operands_[role].CopyIn(slot[operands_.StagingOf(role)], stack);

@@ -71,7 +71,7 @@ public:
         for (uint32_t index = 0; index < plan.foldCount; ++index) {
             const Fold& fold = plan.folds[index];
             const ColumnVector factor = Held(fold.factor);
-            const Floats value = fold.op == FoldOp::kSet ? factor.FirstRow() : At(plan.spare);
+            const Floats value = fold.op == FoldOp::kSet ? factor.FirstRow() : Spare();
             operands.Converter(fold.role).Widen(value, ub_.BytesAt(operands.StagingOf(fold.role)), row);
             if (fold.role == kScale) {
                 Offset(value, value, tiling.scaleOffset, row);

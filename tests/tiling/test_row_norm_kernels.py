@@ -45,7 +45,7 @@ SWITCHES = {
     "parts": (AdaCall((0, 50, 200), **AFFINE), 0, 1, 480, lambda plan: plan.parts > 1),
     "units-per-core": (AdaCall((0, 3, 3000)), 0, 1, 100, lambda p: p.groups * p.parts > p.teams),
     "tiles-per-unit": (AdaCall((1, 0, 200)), 1, 2, 4000, lambda plan: unit_rows(plan) > tile_rows(plan)),
-    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 9, lambda plan: tile_rows(plan) >= 6),
+    "block-sums": (AdaCall((48, 0, 520)), 1, 2, 40, lambda plan: tile_rows(plan) >= 6),
     "scalar-rows": (AdaCall((48, 0, 100)), 1, 1, 20, lambda plan: tile_rows(plan) * 32 > plan.width),
     "bands-per-unit": (AdaCall((1, 0, 5)), 1, 100, 100000, lambda plan: unit_rows(plan) > plan.bandRows),
 }

@@ -60,14 +60,14 @@ public:
             }
             return;
         }
-        float rstd[kMaxScalarRows];
-        ReadScalars(rstd, Rstd()[lane], tile.rows);
         for (uint32_t row = 0; row < tile.rows; ++row) {
-            const Floats lanes = bench_.Values()[row * tile.pitch];
-            AscendC::Muls(lanes, lanes, rstd[row], static_cast<int32_t>(tile.pitch));
-        }
-        if (Centred()) {
-            SubtractScalars(bench_.Spare(), bench_.At(at_.mean)[lane], 1.0F, tile);
+            const Floats dy = bench_.Values()[row * tile.pitch];
+            AscendC::Muls(dy, dy, Rstd().GetValue(lane + row), static_cast<int32_t>(tile.pitch));
+            if (Centred()) {
+                const Floats x = bench_.Spare()[row * tile.pitch];
+                AscendC::Adds(x, x, -bench_.At(at_.mean).GetValue(lane + row),
+                              static_cast<int32_t>(tile.pitch));
+            }
         }
         AscendC::PipeBarrier<PIPE_V>();
     }
@@ -117,39 +117,21 @@ private:
     __aicore__ inline Floats Rstd() const { return bench_.At(at_.rstd); }
     __aicore__ inline Floats Sums(RowSum sum) const { return bench_.At(at_.sums)[sum * BandLanes()]; }
 
-    __aicore__ static inline void ReadScalars(float* dst, const Floats& src, uint32_t count) {
-        for (uint32_t index = 0; index < count; ++index) {
-            dst[index] = src.GetValue(index);
-        }
-        Fence<HardEvent::S_V>();
-    }
-
-    // data[row, :] -= values[row] * factor, with no barrier.
-    __aicore__ static inline void SubtractScalars(const Floats& data, const Floats& values, float factor,
-                                                  const Tile& tile) {
-        float scalars[kMaxScalarRows];
-        ReadScalars(scalars, values, tile.rows);
-        for (uint32_t row = 0; row < tile.rows; ++row) {
-            const Floats lanes = data[row * tile.pitch];
-            AscendC::Adds(lanes, lanes, -scalars[row] * factor, static_cast<int32_t>(tile.pitch));
-        }
-    }
-
     __aicore__ inline void ProjectByScalars(const Tile& tile, uint32_t lane) const {
-        float rstd[kMaxScalarRows];
-        float sums[kMaxScalarRows];
-        ReadScalars(rstd, Rstd()[lane], tile.rows);
+        const auto count = static_cast<int32_t>(tile.pitch);
         AscendC::WaitFlag<HardEvent::V_S>(summed_[kOfProduct]);
-        ReadScalars(sums, Sums(kOfProduct)[lane], tile.rows);
         for (uint32_t row = 0; row < tile.rows; ++row) {
-            const float slope = -sums[row] * tiling_.inverseWidth * rstd[row] * rstd[row];
-            AscendC::Axpy(bench_.Values()[row * tile.pitch], bench_.Spare()[row * tile.pitch], slope,
-                          static_cast<int32_t>(tile.pitch));
+            const float rstd = Rstd().GetValue(lane + row);
+            const float slope = -Sums(kOfProduct).GetValue(lane + row) * tiling_.inverseWidth * rstd * rstd;
+            AscendC::Axpy(bench_.Values()[row * tile.pitch], bench_.Spare()[row * tile.pitch], slope, count);
         }
         AscendC::PipeBarrier<PIPE_V>();
         if (Centred()) {
             AscendC::WaitFlag<HardEvent::V_S>(summed_[kOfGrad]);
-            SubtractScalars(bench_.Values(), Sums(kOfGrad)[lane], tiling_.inverseWidth, tile);
+            for (uint32_t row = 0; row < tile.rows; ++row) {
+                const Floats grad = bench_.Values()[row * tile.pitch];
+                AscendC::Adds(grad, grad, -Sums(kOfGrad).GetValue(lane + row) * tiling_.inverseWidth, count);
+            }
             AscendC::PipeBarrier<PIPE_V>();
         }
     }

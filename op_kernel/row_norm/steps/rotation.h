@@ -24,7 +24,7 @@ public:
         for (uint32_t factor = kMultiplier; factor <= kAddend; ++factor) {
             const auto swapped = static_cast<Factor>(factor + kSwappedMultiplier);
             if (bench_.Holds(swapped)) {
-                tables_.GatherRows(bench_.Held(swapped).FirstRow(), plan_.tablePitch,
+                tables_.GatherRows(bench_.Held(swapped).FirstRow(),
                                    bench_.Held(static_cast<Factor>(factor)).FirstRow(), plan_.tablePitch,
                                    plan_.partners, tile.columns / plan_.headWidth);
                 bench_.Held(swapped).Repeat(tile.pitch);
@@ -44,26 +44,39 @@ public:
     template <class Norm>
     __aicore__ inline void Forward(const Visit& visit, const Norm& norm, bool centred) const {
         const Tile& tile = visit.tile;
-        // Without a bias the rotation is linear, so rstd can follow it, once for both copies.
-        const bool normalisesLast = !bench_.Holds(kAddend);
+        // Without a bias the rotation is linear, so a factor can be applied where that costs least: once to
+        // the result, or, if it is the same for all the heads of a token, to that token's tables.
+        const bool isLinear = !bench_.Holds(kAddend);
         WidenSwapped(kX, tile);
         for (uint32_t copy = 0; copy < (SwapsWords() ? 2 : 1); ++copy) {
             const Floats data = copy == 0 ? bench_.Values() : bench_.Spare();
             if (!centred || copy > 0) {
                 norm.Centre(data, visit);
             }
-            if (!normalisesLast) {
+            if (!isLinear) {
                 norm.Normalise(data, visit);
             }
-            bench_.Apply<Op::kMul>(copy == 0 ? kMultiplier : kSwappedMultiplier, data, tile);
-            bench_.Apply<Op::kAdd>(copy == 0 ? kAddend : kSwappedAddend, data, tile);
+            if (plan_.folded != TableFactor::kWeight) {
+                bench_.Apply<Op::kMul>(copy == 0 ? kMultiplier : kSwappedMultiplier, data, tile);
+                bench_.Apply<Op::kAdd>(copy == 0 ? kAddend : kSwappedAddend, data, tile);
+            }
         }
         const Heads shape = tables_.HeadsOf(visit);
+        Visit ofTables = visit;
         bench_.lateIn.Acquire();
-        tables_.Unpack(bench_.lateIn, shape);
+        ofTables.tile = tables_.Unpack(bench_.lateIn, shape);
         bench_.lateIn.Release();
-        Rotate(shape, tile);
-        if (normalisesLast) {
+        for (uint32_t table = 0; plan_.folded != TableFactor::kNone && table <= RotationTables::kSinTable;
+             ++table) {
+            if (plan_.folded == TableFactor::kWeight) {
+                bench_.Apply<Op::kMul>(table == 0 ? kMultiplier : kSwappedMultiplier, tables_.Data(table),
+                                       ofTables.tile);
+            } else {
+                norm.Normalise(tables_.Data(table), ofTables);
+            }
+        }
+        Rotate(shape, tile, false);
+        if (isLinear && plan_.folded != TableFactor::kRstd) {
             norm.Normalise(bench_.Values(), visit);
         }
     }
@@ -75,7 +88,7 @@ public:
         SwapWords(kGrad, visit.tile);
         WidenSwapped(kGrad, visit.tile);
         tables_.Unpack(bench_.earlyIn, shape);
-        Rotate(shape, visit.tile);
+        Rotate(shape, visit.tile, plan_.offsets[RotationTables::kSinTable] == kNoBuffer);
     }
 
     __aicore__ inline void TakeGrad(const Tile& tile, const ColumnSums& sums) const {
@@ -98,15 +111,15 @@ private:
         }
         constexpr uint32_t kHalfBits = 16;
         const auto words = bench_.earlyIn.Staged(role).ReinterpretCast<uint32_t>();
-        const Repeats half = RepeatsOver(Lanes(tile) / 2);
+        const Repeats over = RepeatsOver(Lanes(tile) / 2);
         const AscendC::UnaryRepeatParams dense;
-        AscendC::ShiftLeft(bench_.Product().ReinterpretCast<uint32_t>(), words, kHalfBits, half.mask,
-                           half.count, dense);
-        AscendC::ShiftRight(bench_.Spare().ReinterpretCast<uint32_t>(), words, kHalfBits, half.mask,
-                            half.count, dense);
+        AscendC::ShiftLeft(bench_.Product().ReinterpretCast<uint32_t>(), words, kHalfBits, over.mask,
+                           over.count, dense);
+        AscendC::ShiftRight(bench_.Spare().ReinterpretCast<uint32_t>(), words, kHalfBits, over.mask,
+                            over.count, dense);
         AscendC::PipeBarrier<PIPE_V>();
         const auto swapped = bench_.Product().ReinterpretCast<uint16_t>();
-        AscendC::Or(swapped, swapped, bench_.Spare().ReinterpretCast<uint16_t>(), 2 * half.mask, half.count,
+        AscendC::Or(swapped, swapped, bench_.Spare().ReinterpretCast<uint16_t>(), 2 * over.mask, over.count,
                     AscendC::BinaryRepeatParams());
         AscendC::PipeBarrier<PIPE_V>();
     }
@@ -120,22 +133,26 @@ private:
 
     // Rotates the values, whose swapped copy is in the spare tile if words were swapped. No product is taken
     // in place: with a stride between repeats that would read the bank that it has just written.
-    __aicore__ inline void Rotate(const Heads& shape, const Tile& tile) const {
+    __aicore__ inline void Rotate(const Heads& shape, const Tile& tile, bool readsPartnersSin) const {
         const Floats values = bench_.Values();
         const Floats spare = bench_.Spare();
         if (plan_.pairing == Pairing::kGatherPairs) {
-            for (uint32_t token = 0; token < shape.tokens; ++token) {
+            // Heads lie end to end through the tile, unless the row that they make up is padded.
+            const uint32_t runs = plan_.acrossHeads ? shape.tokens : 1;
+            for (uint32_t token = 0; token < runs; ++token) {
                 const uint32_t at = token * shape.tokenPitch;
-                tables_.GatherRows(spare[at], shape.headPitch, values[at], shape.headPitch, plan_.partners,
-                                   shape.heads);
+                tables_.GatherRows(spare[at], values[at], shape.headPitch, plan_.partners,
+                                   shape.tokens * shape.heads / runs);
             }
         }
         const bool byHalves = plan_.pairing == Pairing::kHalves;
         const uint32_t run = byHalves ? plan_.turned / 2 : plan_.turned;
         for (uint32_t column = 0; column < plan_.turned; column += run) {
-            IssueByHead<Op::kMul>(ViewOf(bench_.Product()[column], shape),
-                                  ViewOf(byHalves ? values[run - column] : spare, shape),
-                                  tables_.View(RotationTables::kSinTable, shape, column), shape, run);
+            IssueByHead<Op::kMul>(
+                ViewOf(bench_.Product()[column], shape),
+                ViewOf(byHalves ? values[run - column] : spare, shape),
+                tables_.View(RotationTables::kSinTable, shape, readsPartnersSin ? run - column : column),
+                shape, run);
         }
         AscendC::PipeBarrier<PIPE_V>();
         IssueByHead<Op::kMul>(ViewOf(spare, shape), ViewOf(values, shape),

@@ -85,69 +85,71 @@ public:
 
     // Builds the signs and Gather's offsets, with float32 arithmetic on the channel numbers.
     __aicore__ inline void Prepare(bool backward) const {
-        const uint32_t count = plan_.turned;
-        const uint32_t half = count / 2;
-        const Floats signs = bench_.At(plan_.signs);
-        Fill(signs, 1.0F, RoundUp(count, kRepeatFloats));
+        const Repeats all = RepeatsOver(plan_.tablePitch);
+        const uint32_t pairs = plan_.turned / 2;
+        const Floats signs = Signs().FirstRow();
+        Fill(signs, 1.0F, all.count * kRepeatFloats);
         if (plan_.interleaved) {
             uint64_t evenLanes[] = {0x5555555555555555, 0};
-            AscendC::Duplicate(signs, -1.0F, evenLanes, static_cast<uint8_t>(CeilDiv(count, kRepeatFloats)),
-                               1, kBlockFloats);
+            AscendC::Duplicate(signs, -1.0F, evenLanes, all.count, 1, kBlockFloats);
             AscendC::PipeBarrier<PIPE_V>();
         } else {
-            Fill(signs, -1.0F, half);
+            Fill(signs, -1.0F, pairs);
         }
+        // Without a Gather the backward reads sin at the partner's place, and finds its sign there.
+        const bool swapsSin = backward && plan_.offsets[kSinTable] != kNoBuffer;
         if (plan_.partners != kNoBuffer) {
-            PrepareOffsets(backward, CountAsFloat(plan_.interleaved ? 1 : half));
+            PrepareOffsets(swapsSin, CountAsFloat(plan_.interleaved ? 1 : pairs));
         }
-        if (backward) {
-            Scale(signs, signs, -1.0F, RepeatsOver(count));
+        if (swapsSin) {
+            Scale(signs, signs, -1.0F, all);
         }
+        Signs().Repeat(plan_.tablePitch);
     }
 
-    // Takes the tile's tables out of the ring.
-    __aicore__ inline void Unpack(const InputRing& ring, const Heads& shape) const {
-        const uint32_t rows = shape.tokens * (plan_.tablePerHead ? shape.heads : 1);
+    // Takes the tile's tables out of the ring, and returns their shape.
+    __aicore__ inline Tile Unpack(const InputRing& ring, const Heads& shape) const {
+        const Tile rows{0, 0, shape.tokens * (plan_.tablePerHead ? shape.heads : 1), plan_.turned,
+                        plan_.tablePitch};
         for (uint32_t table = kCosTable; table <= kSinTable; ++table) {
             const bool gathers = plan_.offsets[table] != kNoBuffer;
-            const Floats channels = bench_.At(plan_.tables[table]);
-            const Floats entries = gathers ? bench_.At(plan_.entries) : channels;
-            ring.Widen(static_cast<Role>(kCos + table), entries, RepeatsOver(rows * plan_.entryPitch));
+            const Floats entries = gathers ? bench_.At(plan_.entries) : Data(table);
+            ring.Widen(static_cast<Role>(kCos + table), entries, RepeatsOver(rows.rows * plan_.entryPitch));
             if (gathers) {
-                GatherRows(channels, plan_.tablePitch, entries, plan_.entryPitch, plan_.offsets[table], rows);
+                GatherRows(Data(table), entries, plan_.entryPitch, plan_.offsets[table], rows.rows);
             }
         }
-        const HeadView sin{bench_.At(plan_.tables[kSinTable]), 0, plan_.tablePitch};
-        IssueByHead<Op::kMul>(sin, sin, HeadView{bench_.At(plan_.signs), 0, 0}, Heads{1, rows, 0, 0},
-                              plan_.turned);
-        AscendC::PipeBarrier<PIPE_V>();
+        Signs().Apply<Op::kMul>(Data(kSinTable), Data(kSinTable), rows);
+        return rows;
     }
+
+    __aicore__ inline Floats Data(uint32_t table) const { return bench_.At(plan_.tables[table]); }
 
     __aicore__ inline HeadView View(Table table, const Heads& shape, uint32_t column) const {
         const uint32_t pitch = plan_.tablePitch;
-        const Floats data = bench_.At(plan_.tables[table])[column];
+        const Floats data = Data(table)[column];
         return plan_.tablePerHead ? HeadView{data, shape.heads * pitch, pitch} : HeadView{data, pitch, 0};
     }
 
     // dst[row, i] = the element of src[row, :] at the i-th of the byte offsets, for each turned channel.
-    __aicore__ inline void GatherRows(const Floats& dst, uint32_t dstPitch, const Floats& src,
-                                      uint32_t srcPitch, uint32_t offsets, uint32_t rows) const {
-        for (uint32_t row = 0; row < rows; ++row) {
-            AscendC::Gather(dst[row * dstPitch], src[row * srcPitch],
-                            bench_.At(offsets).ReinterpretCast<uint32_t>(), 0, plan_.turned);
+    __aicore__ inline void GatherRows(const Floats& dst, const Floats& src, uint32_t srcPitch,
+                                      uint32_t offsets, uint32_t rows) const {
+        for (uint32_t row = 0; row < rows; row += plan_.gatherRows) {
+            AscendC::Gather(dst[row * plan_.tablePitch], src[row * srcPitch],
+                            bench_.At(offsets).ReinterpretCast<uint32_t>(), 0,
+                            Smaller(plan_.gatherRows, rows - row) * plan_.turned);
         }
         AscendC::PipeBarrier<PIPE_V>();
     }
 
 private:
-    __aicore__ inline void PrepareOffsets(bool backward, float distance) const {
+    __aicore__ inline void PrepareOffsets(bool swapsSin, float distance) const {
         const uint32_t count = plan_.turned;
         const uint32_t pitch = RoundUp(count, kRepeatFloats);
         const Repeats all = RepeatsOver(count);
         const Floats channels = bench_.At(plan_.spare);
         const Floats partners = channels[pitch];
         const Floats pairs = channels[2 * pitch];
-        const Floats scaled = channels[3 * pitch];
         for (uint32_t lane = 0; lane < kBlockFloats; ++lane) {
             channels.SetValue(lane, CountAsFloat(lane));
         }
@@ -164,18 +166,26 @@ private:
 
         const uint32_t targets[] = {plan_.offsets[kCosTable], plan_.offsets[kSinTable], plan_.partners};
         for (uint32_t index = 0; index <= kSinTable + 1; ++index) {
-            const bool ofTable = index <= kSinTable;
-            const bool swaps = !ofTable || (backward && index == kSinTable);
-            if (targets[index] != kNoBuffer) {
-                const uint32_t bytes = (ofTable ? plan_.entryStride : 1) * sizeof(float);
-                const Floats& source = swaps ? partners : channels;
-                Scale(scaled, ofTable && plan_.entryPerPair ? pairs : source, CountAsFloat(bytes), all);
-                AscendC::Cast(bench_.At(targets[index]).ReinterpretCast<int32_t>(), scaled,
-                              AscendC::RoundMode::CAST_RINT, all.mask, all.count,
-                              AscendC::UnaryRepeatParams());
-                AscendC::PipeBarrier<PIPE_V>();
+            if (targets[index] == kNoBuffer) {
+                continue;
             }
+            const bool ofTable = index <= kSinTable;
+            const Floats& source = !ofTable || (swapsSin && index == kSinTable) ? partners : channels;
+            const Floats offsets = bench_.At(targets[index]);
+            Scale(offsets, ofTable && plan_.entryPerPair ? pairs : source,
+                  CountAsFloat((ofTable ? plan_.entryStride : 1) * sizeof(float)), all);
+            const uint32_t rowBytes = (ofTable ? plan_.entryPitch : plan_.tablePitch) * sizeof(float);
+            for (uint32_t done = 1; done < plan_.gatherRows; done *= 2) {
+                Offset(offsets[done * count], offsets, CountAsFloat(done * rowBytes), done * count);
+            }
+            AscendC::Cast(offsets.ReinterpretCast<int32_t>(), offsets, AscendC::RoundMode::CAST_RINT,
+                          plan_.gatherRows * count);
+            AscendC::PipeBarrier<PIPE_V>();
         }
+    }
+
+    __aicore__ inline ColumnVector Signs() const {
+        return ColumnVector(bench_.At(plan_.signs), plan_.signCopies);
     }
 
     const Workbench& bench_;
