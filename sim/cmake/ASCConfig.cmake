@@ -92,7 +92,7 @@ function(npu_op_library target kind)
     target_link_libraries(${target} PRIVATE intf_pub $<TARGET_NAME_IF_EXISTS:cust_intf_pub>)
     if(kind STREQUAL "TILING")
         target_compile_definitions(${target} PRIVATE OP_TILING_LIB)
-        target_compile_options(${target} PRIVATE -Wall -Wextra)
+        target_compile_options(${target} PRIVATE -O2 -Wall -Wextra) # as CANN does
     elseif(kind STREQUAL "GRAPH")
         target_compile_definitions(${target} PRIVATE OP_PROTO_LIB)
     endif()
