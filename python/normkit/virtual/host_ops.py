@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.npu import PLAIN_FORMATS
+from normkit.virtual.npu_formulas import FORMULAS
 
 # torch_npu's own kernels for these only allocate or describe memory, or end in an operator that is replaced.
 _KEPT = {
@@ -89,7 +90,7 @@ def _replay(index: int) -> int | None:
 def _device_of(op: Any, values: list[Any]) -> torch.device:
     tensors = [value for value in values if isinstance(value, Tensor)]
     devices = {tensor.device for tensor in tensors if tensor.dim() > 0 or not tensor.is_cpu}
-    if len(devices) > 1 and op.overloadpacket.__name__ not in _MIXING_DEVICES:
+    if len(devices) > 1 and op.__name__.partition(".")[0] not in _MIXING_DEVICES:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {op} got {sorted(map(str, devices))}"
         )
@@ -179,6 +180,8 @@ def _kernels(name: str) -> dict[str, Callable[..., Any]]:
         return {}
     if packet in ("npu_format_cast", "_npu_format_cast") and namespace == "npu":
         return {"PrivateUse1": _keep_plain}
+    if namespace == "npu" and packet in FORMULAS:
+        return {"PrivateUse1": partial(_compute, FORMULAS[packet])}
     if namespace == "npu":
         return {"PrivateUse1": partial(_refuse, f"torch_npu.{packet}")}
     # torch_npu registers a few kernels for operators that this version of torch does not define.

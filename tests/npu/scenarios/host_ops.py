@@ -89,8 +89,8 @@ def check_what_an_npu_refuses_is_refused():
 
 def check_an_operator_that_only_cann_has_fails_loudly():
     x = torch.ones(2, 8, device="npu")
-    with pytest.raises(NotImplementedError, match=r"virtual NPU has no torch_npu\.npu_rms_norm"):
-        torch_npu.npu_rms_norm(x, x[0])
+    with pytest.raises(NotImplementedError, match=r"virtual NPU has no torch_npu\.npu_gemma_rms_norm"):
+        torch_npu.npu_gemma_rms_norm(x, x[0])
 
 
 def check_info_names_the_chip():
