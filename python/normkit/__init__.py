@@ -8,7 +8,7 @@ from normkit.functional.norm_rope import norm_rope
 from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
 from normkit.functional.softmax import log_softmax, softmax
-from normkit.patching import compile_backend, patch, unpatch
+from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
 from normkit.simulation import simulate
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "ada_layer_norm",
     "compile_backend",
     "gated_residual",
+    "kernel_mapping",
     "layer_norm",
     "log_softmax",
     "nn",

@@ -4,7 +4,8 @@ Any of them may go in the next release. So none is touched at import but through
 fails only the feature that needs it, when it is used.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -16,7 +17,7 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Backend = Callable[..., Any]
 
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+REPLICATE = "_replicate_for_data_parallel"
 _SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
 if TYPE_CHECKING:
@@ -104,11 +105,22 @@ def dtensor_internals() -> Any:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, table) for table in _HOOK_TABLES)
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, "_global" + table) for table in _HOOK_TABLES)
+    tables = nn.modules.module
+    return bool(
+        tables._global_forward_hooks
+        or tables._global_forward_pre_hooks
+        or tables._global_backward_hooks
+        or tables._global_backward_pre_hooks
+    )
 
 
 def version_of(tensor: Tensor) -> int:
@@ -121,15 +133,6 @@ def without_storage(cls: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
 
 
-def surely_equal(left: int | torch.SymInt, right: int | torch.SymInt) -> bool:
-    """Compares sizes without specialising a graph on the answer."""
-    if isinstance(left, int) and isinstance(right, int):
-        return left == right
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(left == right)
-
-
 def traced_value(node: object) -> Any:
     """What Dynamo recorded as a node's result, or None."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
@@ -138,7 +141,10 @@ def traced_value(node: object) -> Any:
 def traced_tensor(node: object) -> Tensor | None:
     """The node's result if it is an ordinary tensor: no DTensor, other subclass or torch.func wrapper."""
     value = traced_value(node)
-    return value if type(value) is torch._subclasses.FakeTensor else None
+    is_plain = (
+        type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided and not value.is_nested
+    )
+    return value if is_plain else None
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -167,3 +173,125 @@ def _inductor(graph: fx.GraphModule, inputs: Any, mode: str | None = None, optio
 
     of_mode = torch._inductor.list_mode_options(mode) if mode else {}
     return torch._inductor.compile(graph, inputs, {**of_mode, **(options or {})})
+
+
+def has_children(module: nn.Module) -> bool:
+    return bool(module._modules)
+
+
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """``module.modules()`` without the module itself, and several times as fast."""
+    found = [module]
+    for parent in found:
+        if parent._modules:
+            found += [child for child in parent._modules.values() if child is not None]
+    return found[1:]
+
+
+def tensor_names(module: nn.Module) -> list[str]:
+    """Its own parameters and buffers, those that are None too."""
+    return [*module._parameters, *module._buffers]
+
+
+next_autograd_number = _find("_C._autograd._get_sequence_nr")
+_current_autograd_node = _find("_C._current_autograd_node")
+_top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def current_autograd_number() -> int | None:
+    """The number of the node whose backward this thread is in, if it is in one."""
+    node = _current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def current_pack_hook() -> object:
+    """What packs saved tensors now, as inside a checkpoint. Before torch 2.8 there is no telling."""
+    hooks = _top_saved_tensors_hooks and _top_saved_tensors_hooks(False)
+    return hooks and hooks[0]
+
+
+def pop_dispatch_modes() -> list[Any]:
+    return [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+
+
+def push_dispatch_modes(popped: list[Any]) -> None:
+    for mode in reversed(popped):
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def only_fake_tensors() -> Iterator[None]:
+    """New tensors have no data, and refuse to give an address. No dispatch mode outside sees them."""
+    from torch._functorch import config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = torch._subclasses.FakeTensorMode()
+    with torch.utils._python_dispatch._disable_current_modes(), mode:
+        yield
+
+
+def set_traced_value(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def run_on_traced_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """What Dynamo would have recorded for this call."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    tensor = next((leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, Tensor)), None)
+    if tensor is None:
+        return function(*args, **kwargs)
+    with tensor.fake_mode, enable_python_dispatcher(), torch.no_grad():  # type: ignore[attr-defined]
+        return function(*args, **kwargs)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def mutates_arguments(operator: Any) -> bool:
+    """For ``torch.ops.x.y`` or one of its overloads."""
+    schemas = (
+        operator._schemas.values()
+        if isinstance(operator, torch._ops.OpOverloadPacket)
+        else [operator._schema]
+    )
+    return any(schema.is_mutable for schema in schemas)
+
+
+def may_have_been_written(traced: object) -> bool:
+    return isinstance(traced, Tensor) and (traced.is_inference() or traced._version > 0)
+
+
+def is_traced_checkpoint(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
+def checkpoint_options(body: fx.GraphModule) -> dict[str, Any]:
+    """The argument of ``checkpoint`` that Dynamo keeps out of the graph."""
+    return (
+        {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+    )
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """Called from code that Dynamo is tracing: whether that is for ``torch.export``."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.export)
+
+
+def is_recompile_limit(error: Exception) -> bool:
+    """The exception has been renamed twice."""
+    return "LimitHit" in type(error).__name__ or "LimitExceeded" in type(error).__name__
+
+
+def never_failing_to_compile(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A frame that Dynamo fails on runs as it is."""
+    return torch._dynamo.config.patch(suppress_errors=True)(compiled)  # type: ignore[no-any-return]
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs the graphs that the function has already, and the function itself where none fits."""
+    return torch._dynamo.run(function)  # type: ignore[no-any-return]

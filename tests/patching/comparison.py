@@ -2,6 +2,34 @@
 
 import torch
 from tiny_models import predict
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import normkit
+
+OF_WRITTEN_OUT_NORMS = {"rsqrt", "_fused_rms_norm"}
+OF_ROTATIONS = {"neg", "view_as_complex", "empty_like"}
+
+
+def aten_operators(model, inputs):
+    """The names of the operators that one forward calls."""
+    names = set()
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Listing():
+        predict(model, inputs)
+    return names
+
+
+def fused(function, **options):
+    return torch.compile(function, backend=normkit.compile_backend("eager"), fullgraph=True, **options)
+
+
+def layout(model):
+    return [(name, type(module), set(vars(module))) for name, module in model.named_modules()]
 
 
 def backpropagate(output):

@@ -2,25 +2,55 @@ import sys
 from importlib import import_module
 
 import pytest
-
-from normkit.ops.ada_layer_norm import ADA_LAYER_NORM
+import torch
 
 # These import torch_npu if it is installed, which fails without CANN. They look once, when imported.
 with pytest.MonkeyPatch.context() as hidden:
     hidden.setitem(sys.modules, "torch_npu", None)
     import_module("diffusers")
     import_module("peft")
+    import_module("transformers.modeling_utils")
 
 
 @pytest.fixture
-def fused_calls(monkeypatch):
-    """The arguments of each run of torch.ops.normkit.ada_layer_norm. Tracing does not count."""
-    calls, allocate = [], ADA_LAYER_NORM.allocate
-    names = [argument.name for argument in ADA_LAYER_NORM.overload._schema.arguments]
+def on_call(monkeypatch):
+    """Gives a function the arguments of each run of row_norm and norm_rope. Tracing does not count."""
 
-    def recording(*args):
-        calls.append(dict(zip(names, args, strict=True)))
-        return allocate(*args)
+    def listen(record):
+        running = []
+        for overload in (torch.ops.normkit.row_norm.default, torch.ops.normkit.norm_rope.default):
 
-    monkeypatch.setitem(vars(ADA_LAYER_NORM), "allocate", recording)
-    return calls
+            def recording(*args, run=overload._op, declared=overload._schema.arguments, **kwargs):
+                # The autograd kernel calls the operator a second time.
+                if type(args[0]) is torch.Tensor and not running:
+                    defaults = {argument.name: argument.default_value for argument in declared}
+                    record(defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+                running.append(run)
+                try:
+                    return run(*args, **kwargs)
+                finally:
+                    running.pop()
+
+            monkeypatch.setattr(overload, "_op", recording)
+
+    return listen
+
+
+@pytest.fixture
+def calls(on_call):
+    found = []
+    on_call(found.append)
+    return found
+
+
+@pytest.fixture
+def modulations(on_call):
+    """The calls that multiply a norm by a scale."""
+    found = []
+    on_call(lambda call: call.get("scale") is None or found.append(call))
+    return found
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch._dynamo.reset()

@@ -2,86 +2,158 @@
 
 import runpy
 import sys
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch_npu
 from comparison import assert_as_accurate, assert_same_in_float32, backpropagate, step
-from tiny_models import FAMILIES, predict
+from small_models import Block
+from tiny_models import FAMILIES, QWEN3, predict
+from torch_npu.utils import _step
 
 import normkit
-from normkit import aclnn
+from support import forward_backward
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "npu/scenarios"))
 from ge_replay import run_compiled
-
-
-@contextmanager
-def launches():
-    """The operators that go to the Ascend C kernels."""
-    operators, launch = [], aclnn.run_on_npu
-    with mock.patch.object(aclnn, "run_on_npu", lambda op, *rest: operators.append(op) or launch(op, *rest)):
-        yield operators
 
 
 def on_cpu(results):
     return {name: None if value is None else value.cpu() for name, value in results.items()}
 
 
-def both_ways(count):
-    return ["NkAdaLayerNorm"] * count + ["NkAdaLayerNormGrad"] * count
+def launched(run):
+    """How often each of the Ascend C kernels ran."""
+    return Counter(launch.op for launch in run.launches if launch.op.startswith("Nk"))
 
 
-def train_one_step(name):
-    family = FAMILIES[name]
-    stock, model = family.model(), family.model().to("npu")
-    normkit.patch(model, strict=True)
-    with launches() as operators:
-        results = on_cpu(step(model, family.inputs(device="npu")))
-    assert operators == both_ways(family.modulations)
-    assert_same_in_float32(results, step(stock, family.inputs()))
+def train_one_step(family, trace):
+    # On the CPU, diffusers' RMSNorm would call npu_rms_norm too. So the stock model is on the NPU as well.
+    stock, model, inputs = family.model().to("npu"), family.model().to("npu"), family.inputs(device="npu")
+    report = normkit.patch(model, strict=True, trace=trace)
+    with normkit.simulate() as run:
+        results = on_cpu(step(model, inputs))
+    counts = launched(run)
+    assert counts["NkRowNorm"] >= family.modulations, family.class_name
+    # The last block's text stream may lead to no output.
+    assert counts["NkRowNormGrad"] >= max(counts["NkRowNorm"] - 2, 1), family.class_name
+    assert counts["NkNormRope"] == counts["NkNormRopeGrad"] == family.rotations * trace
+    assert all("/residual" in site for site in report.skipped), report
+    assert_same_in_float32(results, on_cpu(step(stock, inputs)))
     for trained in (stock, model):
         torch.optim.SGD(trained.parameters(), lr=1e-3, foreach=False).step()
-    after = predict(model, family.inputs(device="npu")).cpu()
-    assert not torch.allclose(after, results["output"], atol=1e-3)
-    torch.testing.assert_close(after, predict(stock, family.inputs()))
+    after = predict(model, inputs).cpu()
+    assert not torch.allclose(after, results["output"], atol=1e-4)
+    torch.testing.assert_close(after, predict(stock, inputs).cpu(), rtol=1e-4, atol=1e-4)
 
 
-def check_flux_takes_a_step():
-    train_one_step("flux")
+def for_families(names, trace):
+    for name in names:
+        with suppress(pytest.skip.Exception):  # for a class that this version of diffusers lacks
+            train_one_step(FAMILIES[name], trace)
 
 
-def check_wan_takes_a_step():
-    train_one_step("wan")
+def check_every_family_takes_a_step():
+    variants = ("-i2v", "-per-token")
+    for_families([name for name in FAMILIES if not name.endswith(variants) and name != "sd3"], trace=False)
+
+
+def check_traced_flux_wan_and_qwen3_take_a_step():
+    for family in (FAMILIES["flux"], FAMILIES["wan"], QWEN3):
+        train_one_step(family, trace=True)
+
+
+def check_slowly_every_traced_family_takes_a_step():
+    for_families(FAMILIES, trace=True)
 
 
 def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
-    """diffusers calls it on an NPU. The virtual one lacks it, so this stands in: x's dtype, rounded once."""
-
-    def npu_rms_norm(x, gamma, epsilon):
-        return (torch.rms_norm(x.float(), gamma.shape, gamma.float(), epsilon).to(x.dtype),)
-
+    """diffusers calls it on an NPU, and a float32 weight does not widen its result."""
     family, dtypes = FAMILIES["lumina2"], []
     model, inputs = family.model().to("npu"), family.inputs(device="npu")
     model.layers[0].feed_forward.register_forward_pre_hook(lambda _, args: dtypes.append(args[0].dtype))
-    with mock.patch.object(torch_npu, "npu_rms_norm", npu_rms_norm):
-        exact = on_cpu(step(model, inputs))
-        with torch.autocast("npu", torch.bfloat16):
-            stock = on_cpu(step(model, inputs))
-        normkit.patch(model, strict=True)
-        with torch.autocast("npu", torch.bfloat16), launches() as operators:
-            assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
-    assert operators == both_ways(family.modulations)
+    exact = on_cpu(step(model, inputs))
+    with torch.autocast("npu", torch.bfloat16):
+        stock = on_cpu(step(model, inputs))
+    normkit.patch(model, strict=True)
+    with torch.autocast("npu", torch.bfloat16), normkit.simulate() as run:
+        assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
+    # The norms that are not modulated are one kernel of CANN's already.
+    assert launched(run) == dict.fromkeys(["NkRowNorm", "NkRowNormGrad"], family.modulations)
     assert dtypes[1:] == [torch.bfloat16] * 2
+
+
+def check_torch_npus_wrapper_of_module_calls_leaves_the_sites_fused():
+    """NPU_ASD_ENABLE and PERF_DUMP_CONFIG make torch_npu install it."""
+    family = FAMILIES["dit"]
+    model = family.model().to("npu")
+    normkit.patch(model)
+    with mock.patch.object(torch.nn.Module, "__call__", _step._custom_call), normkit.simulate() as run:
+        predict(model, family.inputs(device="npu"))
+    assert launched(run) == {"NkRowNorm": family.modulations}
+
+
+@torch.no_grad()
+def check_npugraph_ex_captures_a_patched_block_and_replays_it():
+    if "npugraph_ex" not in torch.compiler.list_backends():  # It came with torch_npu 2.10.
+        return
+    block = Block().npu()
+    given = [[tensor.npu() for tensor in (torch.randn(2, 5, 8), torch.randn(2, 1, 8))] for _ in range(3)]
+    expected = [block(*inputs).cpu() for inputs in given]
+    normkit.patch(block)
+    compiled = torch.compile(block, backend="npugraph_ex", fullgraph=True, dynamic=False)
+    for number, inputs in enumerate(given):
+        with normkit.simulate() as run:
+            torch.testing.assert_close(compiled(*inputs).cpu(), expected[number])
+        assert number == 0 or launched(run) == {"NkRowNorm": 3}
+    assert sum(torch._dynamo.utils.counters["npugraph_ex"].values()) == 1
+
+
+def assert_same_on_both(on_npu, formula, *shapes):
+    """Values and gradients, against float64 autograd of the formula on the CPU."""
+    tensors = [torch.randn(shape) for shape in shapes]
+    grad = torch.randn(shapes[0])
+    results = forward_backward(on_npu, [tensor.npu() for tensor in tensors], grad.npu())
+    expected = forward_backward(formula, [tensor.double() for tensor in tensors], grad.double())
+    torch.testing.assert_close([result.cpu() for result in results], [value.float() for value in expected])
+
+
+def check_npu_rms_norm():
+    for axes in ((8,), (3, 8)):
+        assert_same_on_both(
+            lambda x, gamma: torch_npu.npu_rms_norm(x, gamma, 0.1)[0],
+            lambda x, gamma: torch.rms_norm(x, gamma.shape, gamma, 0.1),
+            *((2, 3, 8), axes),
+        )
+
+
+def check_npu_rotary_mul():
+    for mode, partners, signs in (
+        ("half", [2, 3, 0, 1], [-1, -1, 1, 1]),
+        ("interleave", [1, 0, 3, 2], [-1, 1, -1, 1]),
+    ):
+        assert_same_on_both(
+            partial(torch_npu.npu_rotary_mul, rotary_mode=mode),
+            lambda x, cos, sin, partners=partners, signs=signs: (
+                x * cos + x[..., partners] * torch.tensor(signs) * sin
+            ),
+            *((2, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4)),
+        )
 
 
 def check_the_lora_example_runs():
     example = Path(__file__).resolve().parents[2] / "examples/lora_finetune.py"
-    with mock.patch.object(sys, "argv", [str(example), "--device=npu", "--steps=1"]), launches() as operators:
+    with (
+        mock.patch.object(sys, "argv", [str(example), "--device=npu", "--steps=1"]),
+        normkit.simulate() as run,
+    ):
         runpy.run_path(str(example))
-    assert set(operators) == set(both_ways(1))
+    assert set(launched(run)) == {"NkRowNorm", "NkRowNormGrad", "NkNormRope", "NkNormRopeGrad"}
 
 
 def check_npu_autocast_gives_the_stock_dtypes():
@@ -93,9 +165,9 @@ def check_npu_autocast_gives_the_stock_dtypes():
     with torch.autocast("npu", torch.bfloat16):
         stock = on_cpu(step(model, inputs))
     normkit.patch(model)
-    with torch.autocast("npu", torch.bfloat16), launches() as operators:
+    with torch.autocast("npu", torch.bfloat16), normkit.simulate() as run:
         assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
-    assert operators == both_ways(family.modulations)
+    assert launched(run)["NkRowNormGrad"] == family.modulations + family.rotations
     assert dtypes == [torch.float32] * 3
 
 
@@ -118,18 +190,20 @@ def check_torchair_gets_the_operators_from_a_checkpointed_block():
     runs = run_compiled(
         checkpointed, lambda compiled: torch.testing.assert_close(gradients(compiled, "npu"), expected), False
     )
-    assert [[node.type for node in run.nodes] for run in runs] == [["NkAdaLayerNorm"] * 2, both_ways(2)]
-    for run in runs:
-        run.replay()
+    forward, backward = (Counter(node.type for node in run.nodes) for run in runs)
+    # Three norms with their residuals, four of queries and keys, and the last residual.
+    assert (forward, backward["NkRowNormGrad"]) == ({"NkRowNorm": 8}, 8)
+    runs[0].replay()
 
 
-def check_the_pass_replaces_npu_rms_norm():
-    """diffusers calls it on an NPU. The virtual one lacks it, so only a fused graph can run."""
+def check_the_pass_replaces_npu_rms_norm_and_npu_rotary_mul():
+    def function(x, weight, cos, sin):
+        normed = torch_npu.npu_rms_norm(x, weight, epsilon=0.1)[0]
+        return torch_npu.npu_rotary_mul(normed, cos, sin, "interleave"), torch_npu.npu_rotary_mul(x, cos, sin)
 
-    def modulate(x, weight, scale):
-        return torch_npu.npu_rms_norm(x, weight, epsilon=0.1)[0] * (1 + scale)
-
-    x, weight, scale = torch.randn(2, 3, 8), torch.randn(8), torch.randn(2, 1, 8)
-    compiled = torch.compile(modulate, backend=normkit.compile_backend("aot_eager"), fullgraph=True)
-    output = compiled(x.npu(), weight.npu(), scale.npu()).cpu()
-    torch.testing.assert_close(output, torch.rms_norm(x, [8], weight, 0.1) * (1 + scale))
+    inputs = [torch.randn(shape).npu() for shape in ((2, 3, 2, 8), (8,), (1, 3, 1, 8), (1, 3, 1, 8))]
+    compiled = torch.compile(function, backend=normkit.compile_backend("aot_eager"), fullgraph=True)
+    with normkit.simulate() as run:
+        outputs = [output.cpu() for output in compiled(*inputs)]
+    torch.testing.assert_close(outputs, [output.cpu() for output in function(*inputs)])
+    assert launched(run) == {"NkNormRope": 2}

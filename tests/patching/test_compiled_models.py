@@ -3,35 +3,31 @@
 import pytest
 import torch
 from comparison import assert_as_accurate, assert_same_in_float32, backpropagate, step
-from tiny_models import FAMILIES, predict
+from small_models import Model, inputs
+from tiny_models import FAMILIES, GATED_NORMS, predict
 from torch import nn
 
 import normkit
 
-# Beside the modulations, the pass fuses these families' gated norms: `x + gate * rms(y)`.
-GATED_NORMS = {"lumina2": 4, "z-image": 4, "z-image-per-token": 4}
-# Between them, these have every shape of site. Tracing all the families takes a minute.
-QUICK = ["flux2", "hunyuan-i2v", "ltx-i2v", "cogvideox", "lumina2"]
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch._dynamo.reset()
+# Tracing all the families takes a minute, and test_traced_families.py puts them through the same pass.
+QUICK = ["ltx-i2v"]
 
 
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
 )
-def test_every_site_is_fused(name, fused_calls):
+def test_every_site_is_fused(name, modulations):
     family = FAMILIES[name]
     model = family.model()
     stock = step(model, family.inputs())
     normkit.patch(model)
     assert_same_in_float32(step(model, family.inputs(), run=torch.compile(model, backend="eager")), stock)
-    assert len(fused_calls) == family.modulations + GATED_NORMS.get(name, 0)
+    assert len(modulations) == family.modulations + GATED_NORMS.get(name, 0)
 
 
-def test_checkpointed_wan_in_bfloat16(fused_calls):
+def test_checkpointed_wan_in_bfloat16(modulations):
     family = FAMILIES["wan"]
     model, inputs = family.model(torch.bfloat16), family.inputs(torch.bfloat16)
     stock, exact = step(model, inputs), step(family.model(), family.inputs())
@@ -39,8 +35,8 @@ def test_checkpointed_wan_in_bfloat16(fused_calls):
     model.enable_gradient_checkpointing()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_as_accurate(step(model, inputs, run=compiled), stock, exact)
-    assert len(fused_calls) == 2 * family.modulations - 1
-    assert {(call["x"].dtype, call["out_dtype"]) for call in fused_calls} == {(torch.bfloat16,) * 2}
+    assert len(modulations) == 2 * family.modulations - 1
+    assert {(call["x"].dtype, call["out_dtype"]) for call in modulations} == {(torch.bfloat16,) * 2}
 
 
 class HomeMadeBlock(nn.Module):
@@ -62,24 +58,24 @@ def gradients(block, run, tokens):
     return [output, *(tensor.grad for tensor in (*inputs, *block.parameters()))]
 
 
-def test_anyones_model_under_inductor_with_dynamic_shapes(fused_calls):
+def test_anyones_model_under_inductor_with_dynamic_shapes(modulations):
     block = HomeMadeBlock()
-    assert list(normkit.patch(block).skipped) == ["first", "second"]
+    assert list(normkit.patch(block).skipped) == ["first"]
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for tokens in (5, 9):
         torch.testing.assert_close(gradients(block, compiled, tokens), gradients(block, block, tokens))
-    assert [call["norm"] for call in fused_calls] == ["layer", "rms"] * 2
+    assert [call["norm"] for call in modulations] == ["layer", "rms"] * 2
 
 
-def test_compiled_code_follows_patch_and_unpatch_and_spares_other_models(fused_calls):
+def test_compiled_code_follows_patch_and_unpatch_and_spares_other_models(modulations):
     block, other = HomeMadeBlock(), HomeMadeBlock()
     block.compile(backend="eager")
     other.compile(backend="eager")
 
     def count(model):
-        fused_calls.clear()
+        modulations.clear()
         gradients(model, model, 5)
-        return len(fused_calls)
+        return len(modulations)
 
     assert count(block) == 0
     normkit.patch(block)
@@ -88,11 +84,26 @@ def test_compiled_code_follows_patch_and_unpatch_and_spares_other_models(fused_c
     assert count(block) == 0
 
 
-def test_compiled_blocks_and_eager_ones_mix(fused_calls):
+def test_compiled_blocks_and_eager_ones_mix(modulations):
     family = FAMILIES["flux"]
     model = family.model()
     expected = predict(model, family.inputs())
     normkit.patch(model)
-    model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    for block in (*model.transformer_blocks, *model.single_transformer_blocks):
+        block.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(predict(model, family.inputs()), expected)
-    assert [call["scale_offset"] for call in fused_calls] == [1, 1, 1, 1, 1, 0]
+    assert [call["scale_offset"] for call in modulations] == [1, 1, 1, 1, 1, 0]
+
+
+def test_compiled_blocks_share_one_graph():
+    model, graphs = Model(depth=3), []
+    normkit.patch(model)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    model(*inputs())
+    assert len(graphs) == 1

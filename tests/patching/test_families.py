@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from comparison import assert_as_accurate, assert_same_in_float32, step
+from comparison import OF_WRITTEN_OUT_NORMS, assert_as_accurate, assert_same_in_float32, aten_operators, step
 from tiny_models import FAMILIES, predict
 
 import normkit
@@ -28,22 +28,22 @@ def stock_results(name, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_site_is_fused_and_results_match(name, precision, fused_calls):
+def test_every_site_is_fused_and_results_match(name, precision, modulations):
     family, (dtype, autocast) = FAMILIES[name], PRECISIONS[precision]
     model, inputs = family.model(dtype), family.inputs(dtype)
     normkit.patch(model, strict=True)
 
     results = step(model, inputs, autocast=autocast)
-    assert len(fused_calls) == family.modulations
+    assert len(modulations) == family.modulations
     if precision == "fp32":
         assert_same_in_float32(results, stock_results(name, "fp32"))
     else:
         assert_as_accurate(results, stock_results(name, precision), stock_results(name, "fp32"))
 
-    fused_calls.clear()
+    modulations.clear()
     model.enable_gradient_checkpointing()
     checkpointed = step(model, inputs, autocast=autocast)
-    assert len(fused_calls) == 2 * family.modulations - family.outside_checkpoints
+    assert len(modulations) == 2 * family.modulations - family.outside_checkpoints
     assert_same_in_float32(checkpointed, results)
 
 
@@ -75,7 +75,17 @@ def test_the_report_names_just_the_norms_whose_output_is_modulated(name):
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
-    assert set(normkit.patch(family.model()).fused) == modulated
+    assert {
+        name for name, kind in normkit.patch(family.model()).fused.items() if "scale" in kind
+    } == modulated
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_norm_is_left_as_several_operators(name):
+    family = FAMILIES[name]
+    model = family.model(torch.bfloat16)
+    normkit.patch(model)
+    assert not aten_operators(model, family.inputs(torch.bfloat16)) & OF_WRITTEN_OUT_NORMS
 
 
 def test_every_class_in_the_table_is_tested():
@@ -85,21 +95,21 @@ def test_every_class_in_the_table_is_tested():
 
 @pytest.mark.parametrize("name", ["flux", "wan", "hunyuan-i2v", "lumina2"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(name, mode, fused_calls):
+def test_inference(name, mode, modulations):
     family = FAMILIES[name]
     model = family.model()
     normkit.patch(model)
     with mode():
         output = predict(model, family.inputs())
-    assert len(fused_calls) == family.modulations
+    assert len(modulations) == family.modulations
     assert not output.requires_grad
     torch.testing.assert_close(output, stock_results(name, "fp32")["output"])
 
 
-def test_wan_reads_and_writes_bfloat16_instead_of_the_float32_copies(fused_calls):
+def test_wan_reads_and_writes_bfloat16_instead_of_the_float32_copies(modulations):
     family = FAMILIES["wan"]
     model = family.model(torch.bfloat16)
     normkit.patch(model)
     predict(model, family.inputs(torch.bfloat16))
-    dtypes = {(call["x"].dtype, call["scale"].dtype, call["out_dtype"]) for call in fused_calls}
+    dtypes = {(call["x"].dtype, call["scale"].dtype, call["out_dtype"]) for call in modulations}
     assert dtypes == {(torch.bfloat16, torch.float32, torch.bfloat16)}

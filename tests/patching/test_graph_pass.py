@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from comparison import backpropagate
+from comparison import backpropagate, fused
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 WIDTH = 8
 
@@ -21,6 +23,26 @@ def rms(x, axis=-1):
 
 def modulate(x, scale, shift, weight=None):
     return norm(x) * (1 + scale) + shift
+
+
+def standardise(x, unbiased):
+    return (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, keepdim=True, unbiased=unbiased) + 0.1)
+
+
+def pre_norm(total, scale, shift):
+    return torch.maximum(modulate(total, scale, shift), total)
+
+
+def sum_read_before_its_norm(x, scale, shift, weight):
+    total = x + scale * x.sin()
+    return norm(total) * total.mean(1, keepdim=True)
+
+
+def branch_changed_before_the_norm(x, scale, shift, weight):
+    branch = 2 * x
+    total = x + branch
+    branch.zero_()
+    return norm(total) * scale
 
 
 def twice(x, scale, shift, weight):
@@ -89,7 +111,7 @@ def product_read_elsewhere(x, scale, shift, weight):
     return (product + shift) * product
 
 
-# Each with the fused calls that it should make: the kind of norm, the offset, and the optional operands.
+# Each with the fused calls that it should make: the norm, a scale's offset, and the other operands.
 FULL = "layer 1 shift"
 FUNCTIONS = {
     "plain": (modulate, [FULL]),
@@ -113,20 +135,45 @@ FUNCTIONS = {
     ),
     "sum of two": (lambda x, s, b, w: norm(x) * x + rms(x) * x.cos(), ["rms 0", "layer 0 shift"]),
     "checkpointed": (lambda *args: checkpoint(modulate, *args, use_reentrant=False), [FULL, FULL]),
-    "residual, not a shift": (lambda x, s, b, w: x + s * rms(x), ["rms 0"]),
+    "sandwich": (lambda x, s, b, w: x + s.tanh() * (rms(x.sin()) * w), ["rms 0 shift weight"]),
+    "sandwich without a gate": (lambda x, s, b, w: x + rms(x.sin()), ["rms shift"]),
+    "gemma": (lambda x, s, b, w: rms(x) * (1 + w), ["rms 1"]),
+    "gemma, modulated": (lambda x, s, b, w: rms(x) * (1 + w) * (2 + s), ["rms 2 weight"]),
+    "quotient": (lambda x, s, b, w: x / (x.square().mean(2, keepdim=True) + 0.1).sqrt(), ["rms"]),
+    "power": (lambda x, s, b, w: x * ((x * x).mean([-1], True) + 0.1) ** -0.5, ["rms"]),
+    "layer norm by hand": (lambda x, s, b, w: rms(x - x.mean(-1, keepdim=True)) * w, ["layer weight"]),
+    "layer norm with var": (lambda x, s, b, w: standardise(x, unbiased=False), ["layer"]),
+    "rms of two axes": (
+        lambda x, s, b, w: F.rms_norm(x.unflatten(-1, (2, 4)), (2, 4), w.view(2, 4)),
+        ["rms weight"],
+    ),
+    "normkit's rms norm": (lambda x, s, b, w: normkit.rms_norm(x, WIDTH, w) * s, ["rms 0 weight"]),
+    "gated residual": (lambda x, s, b, w: x + s * x.sin(), ["none y gate"]),
+    "a gate for each row": (lambda x, s, b, w: x.sin() * s[..., :1] + x, ["none y gate"]),
+    "layer scale": (lambda x, s, b, w: x + w * x.sin(), ["none y gate"]),
+    "residual and norm": (lambda x, s, b, w: pre_norm(x + s * x.sin(), s, b), ["layer 1 y gate shift"]),
+    "plain residual and norm": (lambda x, s, b, w: pre_norm(x + x.sin(), s, b), ["layer 1 y shift"]),
+    "post-norm": (lambda x, s, b, w: norm(x.sin() + x), ["layer y"]),
+    "sum read before its norm": (sum_read_before_its_norm, ["none y gate", "layer 0"]),
+    "branch changed before the norm": (branch_changed_before_the_norm, ["layer 0"]),
+    "plain residual alone": (lambda x, s, b, w: x + x.sin(), []),
+    "layer norm alone": (lambda x, s, b, w: norm(x), []),
+    "unbiased variance": (lambda x, s, b, w: standardise(x, unbiased=True), []),
+    "eps outside the root": (lambda x, s, b, w: x / (x.pow(2).mean(-1, True).sqrt() + 0.1), []),
+    "detached statistic": (lambda x, s, b, w: x * torch.rsqrt(x.detach().pow(2).mean(-1, True) + 0.1), []),
     "alpha": (lambda x, s, b, w: torch.add(norm(x) * s, b, alpha=2), ["layer 0"]),
     "product read elsewhere": (product_read_elsewhere, ["layer 0"]),
     "source changed after the cast": (source_changed_after_the_cast, [FULL]),
     "scale changed after adding 1": (scale_changed_after_adding_one, ["layer 0 shift"]),
     "1 added without grad": (one_added_without_grad, ["layer 0 shift"]),
-    "only a weight": (lambda x, s, b, w: rms(x) * w, []),
-    "bias before weight": (lambda x, s, b, w: (norm(x) + w) * w * s, []),
+    "only a weight": (lambda x, s, b, w: rms(x) * w, ["rms weight"]),
+    "bias before weight": (lambda x, s, b, w: (norm(x) + w) * w * s, ["layer 0 bias"]),
     "two axes": (lambda x, s, b, w: F.layer_norm(x, x.shape[1:]) * s, []),
     "rms over tokens": (lambda x, s, b, w: rms(x, 1) * s, []),
     "rms of another": (lambda x, s, b, w: x * torch.rsqrt(b.pow(2).mean(-1, True) + 0.1) * s, []),
     "fourth powers": (lambda x, s, b, w: x * torch.rsqrt(x.pow(4).mean(-1, True) + 0.1) * s, []),
     "columns": (lambda x, s, b, w: norm(x)[:, :, :4] * s[..., :4], []),
-    "[S, H] is not [B, H]": (lambda x, s, b, w: norm(x[:, :2]) * s[:, 0], []),
+    "[S, H] is not [B, H]": (lambda x, s, b, w: norm(x[:, :2]) * s[:, 0], ["layer 0"]),
     "a scale for each row": (lambda x, s, b, w: norm(x) * s[..., :1], []),
     "float64": (lambda x, s, b, w: norm(x) * s.double(), []),
     "x changed": (x_changed_before_the_product, []),
@@ -151,25 +198,22 @@ def results(function, tokens=5):
 
 
 def summary(call):
-    present = [name for name in ("shift", "weight", "bias") if call[name] is not None]
-    return " ".join([call["norm"], f"{call['scale_offset']:g}", *present])
-
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch._dynamo.reset()
+    offset = [] if call["scale"] is None else [f"{call['scale_offset']:g}"]
+    present = [name for name in ("y", "gate", "shift", "weight", "bias") if call[name] is not None]
+    return " ".join([call["norm"], *offset, *present])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_what_is_fused(name, fused_calls):
+def test_what_is_fused(name, calls):
     function, expected_calls = FUNCTIONS[name]
-    compiled = torch.compile(function, backend=normkit.compile_backend("eager"), fullgraph=True)
-    torch.testing.assert_close(results(compiled), results(function))
-    assert [summary(call) for call in fused_calls] == expected_calls
+    expected = results(function)
+    calls.clear()
+    torch.testing.assert_close(results(fused(function)), expected)
+    assert [summary(call) for call in calls] == expected_calls
 
 
-@pytest.mark.parametrize("name", ["nested, with casts", "rms by hand", "sliced", "per token"])
-def test_one_graph_serves_every_length(name, fused_calls):
+@pytest.mark.parametrize("name", ["nested, with casts", "rms by hand", "sliced", "residual and norm"])
+def test_one_graph_serves_every_length(name, calls):
     function, expected_calls = FUNCTIONS[name]
     graphs = []
 
@@ -180,25 +224,25 @@ def test_one_graph_serves_every_length(name, fused_calls):
     compiled = torch.compile(function, backend=normkit.compile_backend(backend), fullgraph=True, dynamic=True)
     for tokens in (5, 9):
         torch.testing.assert_close(results(compiled, tokens), results(function, tokens))
-    assert [summary(call) for call in fused_calls] == 2 * expected_calls
+    assert [summary(call) for call in calls] == 2 * expected_calls
     assert len(graphs) == 1
     assert not {"layer_norm", "rsqrt"} & {
         getattr(node.target, "__name__", "") for node in graphs[0].graph.nodes
     }
 
 
-def test_the_one_is_added_in_float32_and_the_casts_are_gone(fused_calls):
+def test_the_one_is_added_in_float32_and_the_casts_are_gone(calls):
     def function(x, scale):
         return (norm(x.float()) * (1 + scale)).type_as(x), norm(x.float()) * (1 + scale)
 
     x, scale = torch.randn(1, 4, WIDTH).bfloat16(), torch.full((1, 1, WIDTH), 0.003).bfloat16()
     narrow, wide = torch.compile(function, backend=normkit.compile_backend("eager"))(x, scale)
-    assert [call["x"].dtype for call in fused_calls] == [torch.bfloat16] * 2
+    assert [call["x"].dtype for call in calls] == [torch.bfloat16] * 2
     torch.testing.assert_close(wide, norm(x.float()) * (1 + scale.float()))
     assert torch.equal(narrow, wide.bfloat16())
 
 
-def test_inductor_takes_its_mode_and_options(fused_calls):
+def test_inductor_takes_its_mode_and_options(calls):
     seen = []
     options = {"post_grad_custom_post_pass": lambda graph: seen.append(graph)}
     with torch.no_grad():
@@ -206,4 +250,68 @@ def test_inductor_takes_its_mode_and_options(fused_calls):
             compiled = torch.compile(modulate, backend=normkit.compile_backend(), **settings)
             torch.testing.assert_close(compiled(*operands()), modulate(*operands()))
     assert len(seen) == 1
-    assert len(fused_calls) == 2
+    assert len(calls) == 2
+
+
+def test_a_float32_residual_reads_and_writes_bfloat16(calls):
+    def function(x, y, gate):
+        total = (x.float() + y.float() * gate).type_as(x)
+        return total, norm(total.float()).type_as(x)
+
+    x, y, gate = (
+        torch.randn(2, 4, WIDTH).bfloat16(),
+        torch.randn(2, 4, WIDTH).bfloat16(),
+        torch.randn(2, 1, WIDTH),
+    )
+    torch.testing.assert_close(fused(function)(x, y, gate), function(x, y, gate))
+    assert [(call["x"].dtype, call["y"].dtype, call["out_dtype"]) for call in calls] == [
+        (torch.bfloat16,) * 3
+    ]
+
+
+def test_an_input_that_changes_later_is_read_through_its_copy():
+    """The stock backward keeps the float32 copy, so the stock code may overwrite the original."""
+
+    def function(x, scale, shift, weight):
+        x = x.bfloat16()
+        normed = rms(x.float())
+        x += 1
+        return normed * scale + x
+
+    torch.testing.assert_close(results(fused(function)), results(function), rtol=0.02, atol=0.02)
+
+
+LAYOUTS = {
+    "heads first": lambda x, s: rms(x.transpose(1, 2)).transpose(1, 2).view(2, 3, -1),
+    "heads first, scaled": lambda x, s: rms(x.transpose(1, 2)) * s,
+    "channels first": lambda x, s: rms(x.transpose(1, 3)),
+    "channels last": lambda x, s: (norm(x) * s).to(memory_format=torch.channels_last),
+    "channels last, cast": lambda x, s: (norm(x) * s).to(torch.float16, memory_format=torch.channels_last),
+    "transposed scale": lambda x, s: x.transpose(0, 1).contiguous().transpose(0, 1) * norm(x),
+    "residual": lambda x, s: x.transpose(1, 2) + s * x.transpose(1, 2).contiguous(),
+    "residual and norm": lambda x, s: pre_norm(x.transpose(1, 2) + s * x.transpose(1, 2).sin(), s, s),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_results_keep_the_stock_strides(name, calls):
+    function, x, scale = LAYOUTS[name], torch.randn(2, 3, 4, WIDTH), torch.randn(2, 1, 1, WIDTH)
+    torch.testing.assert_close(fused(function)(x, scale), function(x, scale), check_stride=True)
+    assert calls
+
+
+def test_a_second_compilation_comes_from_the_cache(monkeypatch, calls):
+    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", True)
+    counters = torch._dynamo.utils.counters["aot_autograd"]
+    counters.clear()
+
+    def function(x, scale, shift, weight):
+        return rms(x.transpose(0, 1)).transpose(0, 1) * weight * (1 + scale)
+
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled = torch.compile(torch.no_grad()(function), backend=normkit.compile_backend())
+        torch.testing.assert_close(compiled(*operands()), function(*operands()))
+    assert calls
+    assert counters["autograd_cache_hit"] >= 1
+    assert not counters["autograd_cache_bypass"]

@@ -8,7 +8,7 @@ import diffusers
 import peft
 import pytest
 import torch
-from comparison import assert_same_in_float32, step
+from comparison import assert_same_in_float32, layout, step
 from tiny_models import FAMILIES, predict
 from torch import nn
 
@@ -21,23 +21,25 @@ FLUX = FAMILIES["flux"]
 BLOCK = "transformer_blocks.0"
 
 
-def layout(model):
-    return [(name, type(module), set(vars(module))) for name, module in model.named_modules()]
-
-
 def test_the_report_folds_blocks_together_and_gives_reasons():
     model = diffusers.WanTransformer3DModel(**{**FAMILIES["wan"].config, "num_layers": 3})
     model.blocks[2].norm3.register_forward_hook(lambda *_: None)
     report = normkit.patch(model)
     expression = "(norm(x.float()) * scale + shift).type_as(x)"
     assert str(report).splitlines() == [
-        "normkit: 6 norms fused, 1 skipped",
-        f"  fused blocks.*.norm1 (3): {expression}",
-        f"  fused blocks.*.norm3 (2): {expression}",
-        f"  fused norm_out: {expression}",
+        "normkit: 21 sites fused, 1 skipped",
+        "  fused norm(x): 15",
+        *(f"    blocks.*.attn{number}.norm_{kind} (3)" for number in (1, 2) for kind in "qk"),
+        "    blocks.*.norm2 (3)",
+        f"  fused {expression}: 6",
+        "    blocks.*.norm1 (3)",
+        "    blocks.*.norm3 (2)",
+        "    norm_out",
         "  skipped blocks.2.norm3: the norm has hooks, which must see its output",
+        f"  next: {report.advice}",
     ]
-    assert all(isinstance(model.get_submodule(name), nn.LayerNorm) for name in report.fused)
+    assert "trace=True" in report.advice
+    assert all(isinstance(model.get_submodule(name), nn.LayerNorm | nn.RMSNorm) for name in report.fused)
 
 
 class DoubledNorm(nn.LayerNorm):
@@ -77,13 +79,13 @@ def replace_the_blocks_forward(block):
     ("change", "reason", "calls"),
     [
         (hook_the_norm, "the norm has hooks", 5),
-        (subclass_the_norm, "DoubledNorm is not a known norm class", 5),
+        (subclass_the_norm, "DoubledNorm's forward is not a plain norm", 5),
         (wrap_the_norms_forward, "the norm's forward has been replaced", 5),
         (subclass_the_block, "Custom.norm2 is not a known site", 4),
         (replace_the_blocks_forward, "FluxTransformerBlock's forward has been replaced", 2),
     ],
 )
-def test_a_site_in_doubt_is_skipped_and_strict_changes_nothing(change, reason, calls, fused_calls):
+def test_a_site_in_doubt_is_skipped_and_strict_changes_nothing(change, reason, calls, modulations):
     model = FLUX.model()
     change(model.get_submodule(BLOCK))
     before, stock = layout(model), step(model, FLUX.inputs())
@@ -93,11 +95,11 @@ def test_a_site_in_doubt_is_skipped_and_strict_changes_nothing(change, reason, c
 
     assert reason in normkit.patch(model).skipped[f"{BLOCK}.norm2"]
     assert_same_in_float32(step(model, FLUX.inputs()), stock)
-    assert len(fused_calls) == calls
+    assert len(modulations) == calls
 
 
 def test_strict_refuses_a_model_with_nothing_to_fuse():
-    assert str(normkit.patch(nn.Linear(2, 2))) == "normkit: 0 norms fused, 0 skipped"
+    assert str(normkit.patch(nn.Linear(2, 2))) == "normkit: 0 sites fused, 0 skipped"
     with pytest.raises(ValueError, match="nothing to fuse in Linear"):
         normkit.patch(nn.Linear(2, 2), strict=True)
 
@@ -108,33 +110,33 @@ def test_a_pipeline_is_refused_with_a_hint(function):
         function(types.SimpleNamespace(transformer=None))
 
 
-def test_patching_twice_is_patching_once_and_unpatch_undoes_it(fused_calls):
+def test_patching_twice_is_patching_once_and_unpatch_undoes_it(modulations):
     model = FLUX.model()
     before, keys, text = layout(model), list(model.state_dict()), repr(model)
     assert normkit.patch(model) == normkit.patch(model)
     assert (list(model.state_dict()), repr(model)) == (keys, text)
     predict(model, FLUX.inputs())
-    assert len(fused_calls) == FLUX.modulations
+    assert len(modulations) == FLUX.modulations
 
     normkit.unpatch(model)
     normkit.unpatch(model)
     assert layout(model) == before
 
 
-def test_only_the_module_given_is_touched(fused_calls):
+def test_only_the_module_given_is_touched(modulations):
     model, other = FLUX.model(), FLUX.model()
-    assert len(normkit.patch(model.get_submodule(BLOCK), strict=True).fused) == 4
+    assert len(normkit.patch(model.get_submodule(BLOCK), strict=True).fused) == 8
     predict(other, FLUX.inputs())
-    assert not fused_calls
+    assert not modulations
     predict(model, FLUX.inputs())
-    assert len(fused_calls) == 4
+    assert len(modulations) == 4
 
 
 @pytest.mark.parametrize("name", ["flux", "wan", "lumina2"])
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
 )
-def test_a_clone_is_patched_and_independent(name, clone, fused_calls):
+def test_a_clone_is_patched_and_independent(name, clone, modulations):
     family = FAMILIES[name]
     model = family.model()
     stock = step(model, family.inputs())
@@ -143,33 +145,33 @@ def test_a_clone_is_patched_and_independent(name, clone, fused_calls):
     twin = clone(model)
     normkit.unpatch(model)
     assert_same_in_float32(step(twin, family.inputs()), stock)
-    assert len(fused_calls) == family.modulations
+    assert len(modulations) == family.modulations
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(("dtype", "calls"), [(torch.float16, 5), (torch.bfloat16, 5), (torch.float64, 0)])
-def test_casting_after_the_patch(dtype, calls, fused_calls):
+def test_casting_after_the_patch(dtype, calls, modulations):
     family = FAMILIES["cogvideox"]
     model = family.model()
     expected = predict(model, family.inputs())
     normkit.patch(model)
     output = predict(model.to(dtype), family.inputs(dtype))
-    assert [call["weight"].dtype for call in fused_calls] == [dtype] * calls
+    assert [call["weight"].dtype for call in modulations] == [dtype] * calls
     torch.testing.assert_close(output.float(), expected, rtol=0, atol=max(1e-5, 8 * torch.finfo(dtype).eps))
 
 
-def test_save_pretrained_gives_a_stock_model(tmp_path, fused_calls):
+def test_save_pretrained_gives_a_stock_model(tmp_path, modulations):
     model = FLUX.model()
     expected = predict(model, FLUX.inputs())
     normkit.patch(model)
     model.save_pretrained(tmp_path)
     assert torch.equal(predict(type(model).from_pretrained(tmp_path), FLUX.inputs()), expected)
-    assert not fused_calls
+    assert not modulations
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize("add_lora", [lambda m, c: m.add_adapter(c) or m, peft.get_peft_model])
-def test_lora(patch_first, add_lora, fused_calls):
+def test_lora(patch_first, add_lora, modulations):
     def adapted(model):
         # "linear" is the layer that gives scale and shift, so their gradients are needed too.
         config = peft.LoraConfig(r=2, target_modules=["to_q", "to_v", "linear"], init_lora_weights=False)
@@ -182,7 +184,7 @@ def test_lora(patch_first, add_lora, fused_calls):
     if not patch_first:
         normkit.patch(model, strict=True)
     results = step(model, FLUX.inputs())
-    assert len(fused_calls) == FLUX.modulations
+    assert len(modulations) == FLUX.modulations
     assert any("norm1.linear.lora_A" in name and grad is not None for name, grad in results.items())
     assert_same_in_float32(results, stock)
 

@@ -81,7 +81,7 @@ UNEXPECTED_USES = {
     "alpha": lambda x, scale, shift: torch.add(x * scale, shift, alpha=3),
     "a scale for each row": lambda x, scale, shift: x * scale[..., :1] + shift,
     "a scale that widens x": lambda x, scale, shift: (x * scale.unsqueeze(1) + shift).sum(0),
-    "per-token scale without a batch": lambda x, scale, shift: x * scale[0].expand(x.shape[1:]) + shift,
+    "transposed scale": lambda x, scale, shift: (torch.zeros(x.shape[::-1]).permute(2, 1, 0) + scale) * x,
     "float64 scale": lambda x, scale, shift: (x * scale.double() + shift).float(),
     "columns": lambda x, scale, shift: (x[:, :, :16] * scale[..., :16] + shift[..., :16]).repeat(1, 1, 2),
     "in a list": lambda x, scale, shift: torch.stack([x, x * scale]).sum(0),
@@ -124,15 +124,16 @@ def test_an_unexpected_use_warns_and_takes_the_plain_path(use):
         lambda x, scale, shift: shift + scale * x,
         lambda x, scale, shift: torch.add(torch.mul(x, scale), shift),
         lambda x, scale, shift: x * scale[0, 0] + shift[:1],
+        lambda x, scale, shift: x * scale[0].expand(x.shape[1:]) + shift,
         lambda x, scale, shift: x * scale.to(x.device, x.dtype).view(x.size(0), 1, x.shape[-1]) + shift,
     ],
 )
-def test_other_spellings_are_fused(modulate, fused_calls):
+def test_other_spellings_are_fused(modulate, modulations):
     model = qwen_modulating_with(modulate)
     stock = step(model, QWEN.inputs())
     normkit.patch(model)
     assert_same_in_float32(step(model, QWEN.inputs()), stock)
-    assert len(fused_calls) == QWEN.modulations
+    assert len(modulations) == QWEN.modulations
 
 
 def scale_changed_too_early(x, scale, shift):
@@ -177,14 +178,15 @@ def test_a_norm_called_by_anyone_else_returns_an_ordinary_tensor():
         (lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None), 0),
     ],
 )
-def test_a_hook_added_later_gets_the_plain_path_until_it_is_removed(register, calls, fused_calls):
+@pytest.mark.filterwarnings("ignore:normkit cannot fuse")
+def test_a_hook_added_later_gets_the_plain_path_until_it_is_removed(register, calls, modulations):
     stock, model = FLUX.model(), FLUX.model()
     normkit.patch(model)
     with register(stock.transformer_blocks[0].norm2), register(model.transformer_blocks[0].norm2):
         assert_same_in_float32(step(model, FLUX.inputs()), step(stock, FLUX.inputs()))
-    assert len(fused_calls) == calls
+    assert len(modulations) == calls
     predict(model, FLUX.inputs())
-    assert len(fused_calls) == calls + FLUX.modulations
+    assert len(modulations) == calls + FLUX.modulations
 
 
 def wan_block_and_inputs():
@@ -230,7 +232,7 @@ def test_other_ways_to_run_and_differentiate(compute):
         torch.testing.assert_close(compute(block, *inputs), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_tensor_named_in_a_cast_is_read_only_if_x_is_its_copy(fused_calls):
+def test_the_tensor_named_in_a_cast_is_read_only_if_x_is_its_copy(modulations):
     """Wan's ``.type_as(h)`` lets the kernel read h in place of ``h.float()``; here they differ."""
     block, (x, context, table, _) = wan_block_and_inputs()
     block.to(torch.bfloat16)
@@ -240,7 +242,7 @@ def test_the_tensor_named_in_a_cast_is_read_only_if_x_is_its_copy(fused_calls):
     other = x.flip(-1)
     x.float = lambda: other.float()
     block(x, context.bfloat16(), table, None)
-    assert torch.equal(fused_calls[0]["x"], other.float())
+    assert torch.equal(modulations[0]["x"], other.float())
     del x.float
     block(x, context.bfloat16(), table, None)
-    assert fused_calls[2]["x"] is x
+    assert modulations[2]["x"] is x

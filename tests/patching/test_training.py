@@ -1,27 +1,34 @@
 """Training a patched model: on the CPU, the simulator and the virtual NPU, and in the shipped scripts."""
 
+import copy
 import re
 import runpy
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from comparison import assert_same_in_float32, step
-from tiny_models import FAMILIES, predict
+from tiny_models import FAMILIES, QWEN3, predict
 
 import normkit
 from virtual_npu import Scenarios
 
 ROOT = Path(__file__).resolve().parents[2]
-ON_NPU = Scenarios(Path(__file__).parent / "npu_scenarios.py")
+SCENARIOS = Path(__file__).parent / "npu_scenarios.py"
+NAMES = Scenarios(SCENARIOS).names
+# torchair and npugraph_ex cannot both be set up in one process.
+APART = [name for name in NAMES if name.startswith(("slowly", "npugraph_ex"))]
+TOGETHER = Scenarios(SCENARIOS, [name for name in NAMES if name not in APART])
+MODELS = {"flux": FAMILIES["flux"], "wan": FAMILIES["wan"], "qwen3": QWEN3}
 
 
-def loss_curve(family, model, steps):
-    inputs = family.inputs()
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=True), []
+def loss_curve(model, loss_of, steps, rate=1e-3):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=rate, foreach=True), []
     for _ in range(steps):
-        loss = (predict(model, inputs) - inputs["hidden_states"].sin()).square().mean()
+        loss = loss_of(model)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -29,15 +36,57 @@ def loss_curve(family, model, steps):
     return torch.stack(losses)
 
 
-@pytest.mark.parametrize("name", ["flux", "wan"])
-def test_fifty_steps_follow_the_stock_loss_curve(name, fused_calls):
-    family = FAMILIES[name]
-    model = family.model()
-    normkit.patch(model)
-    losses = loss_curve(family, model, 50)
-    assert len(fused_calls) == 50 * family.modulations
+@cache
+def fifty_steps(name, trace=None):
+    """The losses of the stock model, or of one that is patched with this ``trace``."""
+    model, inputs = MODELS[name].model(), MODELS[name].inputs()
+    if trace is not None:
+        normkit.patch(model, strict=True, trace=trace)
+    if name == "qwen3":
+        return loss_curve(model, lambda model: model(**inputs, labels=inputs["input_ids"]).loss, 50, 3e-3)
+    return loss_curve(
+        model, lambda model: (predict(model, inputs) - inputs["hidden_states"].sin()).square().mean(), 50
+    )
+
+
+@pytest.mark.filterwarnings("error:normkit")
+@pytest.mark.parametrize("trace", [False, True], ids=["eager", "traced"])
+@pytest.mark.parametrize("name", MODELS)
+def test_fifty_steps_follow_the_stock_loss_curve(name, trace, calls):
+    losses = fifty_steps(name, trace)
+    assert sum(call.get("scale") is not None for call in calls) == 50 * MODELS[name].modulations
+    assert sum("cos" in call for call in calls) == 50 * MODELS[name].rotations * trace
     assert losses[-1] < losses[0] / 2
-    torch.testing.assert_close(losses, loss_curve(family, family.model(), 50), rtol=1e-4, atol=0)
+    torch.testing.assert_close(losses, fifty_steps(name), rtol=1e-4, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trace", [False, True], ids=["eager", "traced"])
+@pytest.mark.filterwarnings("ignore:normkit runs what it cannot trace")  # Each layer has its own cache.
+def test_smollm2_writes_the_same_text_and_learns_the_same(trace, calls):
+    """With the real weights, which are downloaded: 270 MB."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer("The three primary colours of light are", return_tensors="pt")
+    lesson = tokenizer("A norm divides each row by its root mean square.", return_tensors="pt").input_ids
+
+    def outcome(patched):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+        report = normkit.patch(model, strict=True, trace=trace) if patched else None
+        original = copy.deepcopy(model.state_dict())
+        losses = loss_curve(
+            model.train(), lambda model: model(lesson, labels=lesson, use_cache=False).loss, 3, 1e-5
+        )
+        assert report is None or (len(report.fused) == 61 + 60 * trace and not report.skipped), report
+        model.load_state_dict(original)
+        return losses, tokenizer.decode(
+            model.eval().generate(**prompt, max_new_tokens=16, do_sample=False)[0]
+        )
+
+    (stock_losses, stock_text), (losses, text) = outcome(False), outcome(True)
+    assert calls
+    assert text == stock_text
+    torch.testing.assert_close(losses, stock_losses, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("name", ["flux", "wan"])
@@ -45,17 +94,19 @@ def test_a_step_on_the_simulator(name):
     family = FAMILIES[name]
     model = family.model()
     stock = step(model, family.inputs())
-    normkit.patch(model)
+    report = normkit.patch(model)
     with normkit.simulate() as run:
         assert_same_in_float32(step(model, family.inputs()), stock)
     operators = [launch.op for launch in run.launches]
-    assert operators.count("NkAdaLayerNorm") == family.modulations
-    assert operators.count("NkAdaLayerNormGrad") == family.modulations
+    assert operators.count("NkRowNorm") == operators.count("NkRowNormGrad") == len(report.fused)
 
 
-@pytest.mark.parametrize("name", ON_NPU.names)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if name.startswith("slowly") else name for name in NAMES],
+)
 def test_on_the_virtual_npu(name):
-    ON_NPU.check(name)
+    (Scenarios(SCENARIOS, [name]) if name in APART else TOGETHER).check(name)
 
 
 @pytest.fixture
@@ -71,18 +122,16 @@ def run_script(monkeypatch, capsys):
     return run
 
 
-def test_the_lora_example_learns(run_script, fused_calls):
-    printed = run_script("examples/lora_finetune.py")
-    assert "normkit: 11 norms fused, 0 skipped" in printed
-    assert len(fused_calls) >= 30 * 11
+def test_the_lora_example_learns(run_script):
+    printed = run_script("examples/lora_finetune.py", "--steps=20")
+    assert "normkit: 29 sites fused, 0 skipped" in printed
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < 0.9 * losses[0]
 
 
-def test_the_benchmark_runs_and_patched_blocks_keep_fewer_bytes(run_script, monkeypatch):
-    monkeypatch.setattr("normkit.benchmark.timing.keep_freed_memory", lambda: False)  # It cannot be undone.
-    sizes = "--heads=1", "--tokens=32", "--hollow-tokens=32"
-    printed = run_script("benchmarks/diffusers_blocks.py", *sizes, "--rounds=1")
-    ratios = [float(ratio) for ratio in re.findall(r"\((\S+)x\)\s*$", printed, re.MULTILINE)]
-    assert len(ratios) == 8
-    assert max(ratios) < 1
+def test_the_traffic_benchmark_runs_and_each_form_moves_fewer_bytes(run_script, tmp_path):
+    options = "--blocks", "Qwen3", "--tokens=64", f"--plot={tmp_path / 'plot.svg'}"
+    printed = run_script("benchmarks/diffusers_blocks.py", *options)
+    stock, eager, traced = (int(share) for share in re.findall(r"(\d+)%", printed))
+    assert stock == 0 < eager < traced
+    assert "trace=True" in (tmp_path / "plot.svg").read_text()

@@ -41,34 +41,34 @@ def sharded_step(mesh, patch_when):
 
 
 @pytest.mark.parametrize("patch_when", ["before", "after"])
-def test_fsdp2_with_checkpointing(patch_when, mesh, fused_calls):
+def test_fsdp2_with_checkpointing(patch_when, mesh, modulations):
     assert_same_in_float32(sharded_step(mesh, patch_when), sharded_step(mesh, "never"))
-    assert len(fused_calls) == 2 * COGVIDEO.modulations - 1
+    assert len(modulations) == 2 * COGVIDEO.modulations - 1
 
 
-def test_a_norm_sharded_by_itself_takes_the_plain_path(mesh, fused_calls):
+def test_a_norm_sharded_by_itself_takes_the_plain_path(mesh, modulations):
     model = COGVIDEO.model()
     expected = predict(model, COGVIDEO.inputs())
     normkit.patch(model)
     fully_shard(model.norm_out.norm, mesh=mesh)
     torch.testing.assert_close(predict(model, COGVIDEO.inputs()), expected)
-    assert len(fused_calls) == COGVIDEO.modulations - 1
+    assert len(modulations) == COGVIDEO.modulations - 1
     normkit.unpatch(model)
     torch.testing.assert_close(predict(model, COGVIDEO.inputs()), expected)
-    assert len(fused_calls) == COGVIDEO.modulations - 1
+    assert len(modulations) == COGVIDEO.modulations - 1
 
 
-def test_a_dtensor_takes_the_plain_path(mesh, fused_calls):
+def test_a_dtensor_takes_the_plain_path(mesh, modulations):
     block = FAMILIES["flux"].model().norm_out
     inputs = torch.randn(2, 4, block.linear.in_features), torch.randn(2, block.linear.in_features)
     expected = block(*inputs)
     normkit.patch(block, strict=True)
     output = distribute_module(block, mesh)(*(distribute_tensor(tensor, mesh) for tensor in inputs))
     torch.testing.assert_close(output.full_tensor(), expected)
-    assert not fused_calls
+    assert not modulations
 
 
-def test_ddp_under_compile_which_splits_the_graph_at_each_bucket(mesh, fused_calls, monkeypatch):
+def test_ddp_under_compile_which_splits_the_graph_at_each_bucket(mesh, modulations, monkeypatch):
     monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)
     family = FAMILIES["ltx"]
     model = family.model()
@@ -77,10 +77,10 @@ def test_ddp_under_compile_which_splits_the_graph_at_each_bucket(mesh, fused_cal
     torch._dynamo.reset()
     wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02)
     assert_same_in_float32(step(model, family.inputs(), run=torch.compile(wrapped, backend="eager")), stock)
-    assert len(fused_calls) == family.modulations
+    assert len(modulations) == family.modulations
 
 
-def test_diffusers_own_hooks_on_the_blocks(fused_calls):
+def test_diffusers_own_hooks_on_the_blocks(modulations):
     family = FAMILIES["flux"]
     model = family.model()
     expected = predict(model, family.inputs())
@@ -89,4 +89,4 @@ def test_diffusers_own_hooks_on_the_blocks(fused_calls):
         registry.register_hook(diffusers.hooks.ModelHook(), "nothing")
     normkit.patch(model, strict=True)
     torch.testing.assert_close(predict(model, family.inputs()), expected)
-    assert len(fused_calls) == family.modulations
+    assert len(modulations) == family.modulations

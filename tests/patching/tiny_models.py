@@ -1,9 +1,11 @@
 """A tiny random model of each diffusers family, with inputs and the number of modulations it runs."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import diffusers
+import pytest
 import torch
 from torch import randn
 
@@ -18,12 +20,20 @@ class Family:
     make_inputs: Callable[[], dict]
     modulations: int
     """Counted in diffusers' source: how often one forward multiplies a norm's output by a scale."""
+    rotations: int = 0
+    """How often one forward rotates queries or keys, if Flux's text and image count apart."""
     outside_checkpoints: int = 1
     """How many of those checkpointing does not repeat. Usually that is just the last norm."""
 
+    def build(self):
+        cls = getattr(diffusers, self.class_name, None)
+        if cls is None or not self.config.keys() <= inspect.signature(cls.__init__).parameters.keys():
+            pytest.skip(f"diffusers {diffusers.__version__} lacks this {self.class_name}")
+        return cls(**self.config)
+
     def model(self, dtype=torch.float32):
         torch.manual_seed(0)
-        model = getattr(diffusers, self.class_name)(**self.config)
+        model = self.build()
         with torch.no_grad():
             # Norm weights start as ones and pad tokens as zeros, which would hide mistakes.
             for name, parameter in model.named_parameters():
@@ -45,6 +55,14 @@ class Family:
             lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None),
             self.make_inputs(),
         )
+
+
+class LanguageModel(Family):
+    def build(self):
+        import transformers
+
+        config = transformers.AutoConfig.for_model(self.class_name, **self.config)
+        return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def predict(model, inputs):
@@ -192,14 +210,16 @@ FAMILIES = {
         {**_FLUX, "pooled_projection_dim": 8, "axes_dims_rope": (4, 6, 6)},
         _flux_inputs(3, pooled_projections=_pooled),
         6,
+        rotations=6,
     ),
     "flux2": Family(
         "Flux2Transformer2DModel",
         {**_FLUX, "timestep_guidance_channels": 8, "axes_dims_rope": (4, 4, 4, 4)},
         _flux_inputs(4, guidance=_fractions),
         6,
+        rotations=6,
     ),
-    "wan": Family("WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4), 3),
+    "wan": Family("WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4), 3, rotations=2),
     "wan-i2v": Family(
         "WanTransformer3DModel",
         {**_WAN, "image_dim": 8, "added_kv_proj_dim": 32},
@@ -210,44 +230,69 @@ FAMILIES = {
             encoder_hidden_states_image=lambda: randn(BATCH, 3, 8),
         ),
         3,
+        rotations=2,
     ),
-    "wan-per-token": Family("WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4, timesteps=(8,)), 3),
-    "hunyuan": Family("HunyuanVideoTransformer3DModel", _HUNYUAN, _HUNYUAN_INPUTS, 6),
+    "wan-per-token": Family(
+        "WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4, timesteps=(8,)), 3, rotations=2
+    ),
+    "hunyuan": Family("HunyuanVideoTransformer3DModel", _HUNYUAN, _HUNYUAN_INPUTS, 6, rotations=4),
     "hunyuan-i2v": Family(
         "HunyuanVideoTransformer3DModel",
         {**_HUNYUAN, "image_condition_type": "token_replace"},
         _HUNYUAN_INPUTS,
         9,
+        rotations=4,
     ),
     "cogvideox": Family("CogVideoXTransformer3DModel", _COGVIDEO, _usual(2, 4, 4, 4), 5),
     "cogvideox-i2v": Family(
         "CogVideoXTransformer3DModel",
         {**_COGVIDEO, "in_channels": 8, "ofs_embed_dim": 8},
-        _usual(2, 8, 4, 4, ofs=_fractions),
+        _usual(2, 8, 4, 4, ofs=_fractions, image_rotary_emb=lambda: tuple(randn(2, 8, 16))),
         5,
+        rotations=2,
     ),
     "qwen": Family(
         "QwenImageTransformer2DModel",
         _QWEN,
         _usual(4, 16, timestep=_fractions, img_shapes=[[(1, 2, 2)]] * BATCH),
         5,
+        rotations=4,
     ),
     "qwen-per-token": Family(
         "QwenImageTransformer2DModel",
         {**_QWEN, "zero_cond_t": True},
         _usual(8, 16, timestep=_fractions, img_shapes=[[(1, 2, 2), (1, 2, 2)]] * BATCH),
         5,
+        rotations=4,
     ),
     "lumina2": Family(
         "Lumina2Transformer2DModel",
         _LUMINA,
         _usual(4, 4, 4, timestep=_fractions, encoder_attention_mask=_text_mask),
         5,
+        rotations=6,
         outside_checkpoints=3,
     ),
-    "z-image": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_inputs, 5),
-    "z-image-per-token": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_omni_inputs, 5),
-    "ltx": Family("LTXVideoTransformer3DModel", _LTX, _usual(8, 4, **_LTX_VIDEO), 3),
-    "ltx-i2v": Family("LTXVideoTransformer3DModel", _LTX, _usual(8, 4, timesteps=(8,), **_LTX_VIDEO), 3),
+    "z-image": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_inputs, 5, rotations=6),
+    "z-image-per-token": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_omni_inputs, 5, rotations=6),
+    "ltx": Family("LTXVideoTransformer3DModel", _LTX, _usual(8, 4, **_LTX_VIDEO), 3, rotations=2),
+    "ltx-i2v": Family(
+        "LTXVideoTransformer3DModel", _LTX, _usual(8, 4, timesteps=(8,), **_LTX_VIDEO), 3, rotations=2
+    ),
     "sana": Family("SanaTransformer2DModel", _SANA, _usual(4, 4, 4), 3),
 }
+# Beside the modulations, a traced graph has these families' gated norms: `x + gate * rms(y)`.
+GATED_NORMS = {"lumina2": 4, "z-image": 4, "z-image-per-token": 4}
+
+_DECODER = {
+    **{
+        "vocab_size": 32,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "use_cache": False,
+    },
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+}
+QWEN3 = LanguageModel("qwen3", _DECODER, lambda: {"input_ids": torch.randint(32, (BATCH, 6))}, 0, rotations=4)
+GEMMA3 = LanguageModel("gemma3_text", _DECODER, QWEN3.make_inputs, 0, rotations=4)

@@ -1,28 +1,20 @@
 """The tensor that a patched norm returns in eager mode: it waits for the scale and the shift."""
 
-import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from normkit._torch_internals import map_instances, without_storage, without_subclass_overrides
 from normkit.patching.expression import Expression
-from normkit.patching.modulation import KERNEL_DTYPES, fits_as_shift, fits_rows, keeps_whole_rows
+from normkit.patching.operands import KERNEL_DTYPES, fits_rows, is_ordinary, keeps_whole_rows
 from normkit.patching.sites import Ending
-from normkit.patching.torch_internals import map_instances, without_storage, without_subclass_overrides
 
 _MULTIPLY = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _ADD = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
 _METADATA = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
-
-
-def is_ordinary(value: object) -> bool:
-    """Whether this is a dense tensor and no subclass, such as DTensor, with rules of its own."""
-    if type(value) not in (Tensor, nn.Parameter):
-        return False
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 class Deferred(Tensor):
@@ -55,7 +47,9 @@ class Deferred(Tensor):
     def can_fuse(self) -> bool:
         # Once there is a value, it may have been changed in place.
         unread = self._value is None and (self._whole is None or self._whole.can_fuse())
-        return unread and torch.is_grad_enabled() == self.expression.grad_enabled
+        return (
+            unread or self.expression.must_fuse
+        ) and torch.is_grad_enabled() == self.expression.grad_enabled
 
     def value(self) -> Tensor:
         with without_subclass_overrides():
@@ -66,11 +60,8 @@ class Deferred(Tensor):
                 "would lose its gradient; call normkit.unpatch on the module that does this"
             )
         if self._value is None:
-            warnings.warn(
-                f"normkit left {self.expression.site.name} unfused: its output was used in an unexpected way",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+            if not self.expression.must_fuse:
+                self.expression.note_unfused()
             with torch.set_grad_enabled(self.expression.grad_enabled):
                 if self._whole is None:
                     self._value = _tied_to_operands(self.expression, with_data=True)
@@ -135,14 +126,22 @@ def _next_step(func: Any, deferred: Any, other: Any) -> Tensor | None:
     if not is_ordinary(other):
         return None
     if scale is None:
-        if func in _MULTIPLY and fits_rows(other, x):
+        if func in _MULTIPLY and _modulates(other, x):
             return _advance(so_far.with_operand("scale", other), Ending.SCALE)
     elif "shift" not in so_far.operands:
-        if func in _ADD and fits_as_shift(other, scale, x):
+        if func in _ADD and _modulates(other, x):
             return _advance(so_far.with_operand("shift", other), Ending.SHIFT)
     elif func is Tensor.type_as and other.dtype in KERNEL_DTYPES and other.device == x.device:
         return so_far.cast_like(other).run_fused()
     return None
+
+
+def _modulates(operand: Tensor, x: Tensor) -> bool:
+    """A transposed operand could pass its layout on to the stock result, and the operator's is contiguous."""
+    strides = [
+        stride for size, stride in zip(operand.shape, operand.stride(), strict=True) if size > 1 and stride
+    ]
+    return fits_rows(operand, x) and strides == sorted(strides, reverse=True)
 
 
 def _advance(expression: Expression, reached: Ending) -> Tensor:

@@ -1,15 +1,16 @@
 """A norm, and what has been applied to it so far, written down instead of computed."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normkit.patching.modulation import norm_and_modulate
+from normkit._torch_internals import version_of
+from normkit.patching.recognition import PlainNorm
 from normkit.patching.sites import Ending
-from normkit.patching.torch_internals import version_of
 
 Operands = dict[str, Tensor]
 
@@ -25,15 +26,14 @@ class Site:
     ending: Ending
 
 
-@dataclass(frozen=True)
-class Expression:
+class Expression(NamedTuple):
     """``norm(x)``, ``norm(x) * scale`` or ``norm(x) * scale + shift``."""
 
     site: Site
-    norm: str
-    eps: float
-    stock_norm: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
-    """The module's own forward, given x, weight and bias."""
+    norm: PlainNorm
+    stock_norm: Callable[[Operands], Tensor]
+    """The module's own forward."""
+    note_skipped: Callable[[str], None]
     operands: Operands
     """x, and those of weight, bias, scale and shift that are present."""
     versions: dict[str, int]
@@ -41,14 +41,15 @@ class Expression:
     """The dtype that the stock code gives this expression."""
     grad_enabled: bool
     autocast_dtype: torch.dtype | None
+    must_fuse: bool
+    """In a recomputation: the first run was fused, so this one is too, even if a new hook reads the norm."""
 
     @property
     def x(self) -> Tensor:
         return self.operands["x"]
 
     def with_operand(self, name: str, operand: Tensor) -> "Expression":
-        return replace(
-            self,
+        return self._replace(
             operands={**self.operands, name: operand},
             versions={**self.versions, name: version_of(operand)},
             dtype=torch.promote_types(self.dtype, operand.dtype),
@@ -56,29 +57,39 @@ class Expression:
 
     def of_rows(self, index: Any) -> "Expression":
         """The same norm of a slice of x, which shares x's version."""
-        return replace(self, operands={**self.operands, "x": self.x[index]})
+        return self._replace(operands={**self.operands, "x": self.x[index]})
 
     def cast_like(self, source: Tensor) -> "Expression":
         """``.type_as(source)``. Where x is ``source.float()``, read the source and let the copy go."""
         self._check_unchanged()
         narrow = self.with_operand("x", source) if _is_upcast_of(self.x, source) else self
-        return replace(narrow, dtype=source.dtype)
+        return narrow._replace(dtype=source.dtype)
 
     def run_fused(self) -> Tensor:
         self._check_unchanged()
-        shift, weight, bias = map(self.operands.get, ("shift", "weight", "bias"))
-        scale = self.operands["scale"]  # The caller has added the 1 already.
-        return norm_and_modulate(self.x, scale, shift, weight, bias, self.eps, self.norm, 0.0, self.dtype)
+        x, get = self.x, self.operands.get
+        scale, shift = (_with_rank_of(x, get(name)) for name in ("scale", "shift"))
+        # The caller has added the 1 to scale already.
+        options = self.norm.eps, self.norm.norm, 0.0, self.dtype
+        out: Tensor = torch.ops.normkit.row_norm.default(
+            x, None, None, scale, shift, get("weight"), get("bias"), *options
+        )[0]
+        return out
 
     def run_stock(self, stand_ins: Operands | None = None) -> Tensor:
         """What the unpatched code computes, under the autocast that held when the norm was called."""
         self._check_unchanged()
         operands = stand_ins or self.operands
         with torch.autocast(self.x.device.type, self.autocast_dtype, self.autocast_dtype is not None):
-            value = self.stock_norm(operands["x"], operands.get("weight"), operands.get("bias"))
+            value = self.stock_norm(operands)
             if "scale" in operands:
                 value = value * operands["scale"]
             return value + operands["shift"] if "shift" in operands else value
+
+    def note_unfused(self) -> None:
+        reason = "its output was used in an unexpected way"
+        self.note_skipped(reason)
+        warnings.warn(f"normkit left {self.site.name} unfused: {reason}", RuntimeWarning, stacklevel=1)
 
     def _check_unchanged(self) -> None:
         for name, operand in self.operands.items():
@@ -87,6 +98,14 @@ class Expression:
                     f"{name} of {self.site.name} was changed in place before the fused norm could read it; "
                     "call normkit.unpatch on the module that does this"
                 )
+
+
+def _with_rank_of(x: Tensor, operand: Tensor | None) -> Tensor | None:
+    return (
+        operand
+        if operand is None or operand.dim() == x.dim()
+        else operand[(None,) * (x.dim() - operand.dim())]
+    )
 
 
 def _is_upcast_of(x: Tensor, source: Tensor) -> bool:

@@ -1,138 +1,136 @@
-"""The norm classes that can be patched, and the subclass that a patched norm becomes."""
+"""The forward of a patched norm, in eager mode."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from types import FrameType, SimpleNamespace
+import threading
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normkit._torch_internals import transforms_active
-from normkit.patching.deferred import defer, is_ordinary
+from normkit import _torch_internals
+from normkit._torch_internals import has_global_hooks, has_hooks, hidden_from_dynamo, version_of
+from normkit.patching.deferred import defer
 from normkit.patching.expression import Expression, Site
-from normkit.patching.graph_pass import fuse_current_graph
-from normkit.patching.modulation import fits_rows, has_kernel
-from normkit.patching.sites import full_name
-from normkit.patching.torch_internals import has_global_hooks, has_hooks, version_of
+from normkit.patching.forward import PatchedForward, is_wrapped
+from normkit.patching.operands import is_ordinary
+from normkit.patching.recognition import PlainNorm, Recogniser
+from normkit.patching.recording import stand_in
+from normkit.patching.report import NORM, PatchReport
+
+HAS_HOOKS = "the norm has hooks, which must see its output"
+# With NPU_ASD_ENABLE or PERF_DUMP_CONFIG set, torch_npu puts code of its own around Module.__call__.
+_MODULE_CALL = (nn.Module.__module__, "torch_npu.utils._step", "torch_npu.asd.asd")
+_STOCK, _AT_ONCE, _DEFERRED = "stock", "at once", "deferred"
 
 
-@dataclass(frozen=True)
-class _Kind:
-    norm: str
-    result_dtype: Callable[[Tensor, Tensor | None], torch.dtype]
-    """The dtype of the stock module's output, given x and the weight."""
+class _Thread(threading.local):
+    may_defer = True
+    """False while Dynamo may pick up any frame, since it cannot trace a Deferred."""
 
 
-def _layer_norm_dtype(x: Tensor, weight: Tensor | None) -> torch.dtype:
-    # torch_npu's autocast runs layer_norm in float32; the CPU's leaves it alone.
-    return torch.float32 if not x.is_cpu and torch.is_autocast_enabled(x.device.type) else x.dtype
+thread = _Thread()
 
 
-def _diffusers_rms_dtype(x: Tensor, weight: Tensor | None) -> torch.dtype:
-    # On an NPU it calls npu_rms_norm, whose result a float32 weight does not widen.
-    return x.dtype if weight is None or (weight.dtype == torch.float32 and not x.is_cpu) else weight.dtype
+class NormForward(PatchedForward):
+    """Runs the norm as one operator. At a known site it waits for the modulation, and takes that in too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.recogniser = Recogniser()
+
+    @hidden_from_dynamo
+    def run(self, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        site = vars(self.module).get("normkit_site")
+        repeated = _torch_internals.current_autograd_number()
+        if repeated is not None:
+            choice = self.choices.made_for(repeated) or _STOCK
+        else:
+            self.choices.record(choice := self._choose(site, caller))
+        if choice == _STOCK or len(args) != 1 or kwargs or not is_ordinary(args[0]) or is_watched():
+            return self.stock(*args, **kwargs)
+        (x,) = args
+        if choice == _AT_ONCE and type(self.module).forward is nn.LayerNorm.forward:
+            return self.stock(x)
+        plan, tensors = self.recogniser.plan(self.module, x)
+        if choice == _DEFERRED and site is not None and plan is not None and plan.plain is not None:
+            self.report.note_fused(self.name, site.ending.value)
+            return defer(self._write_down(site, plan.plain, x, tensors, repeated is not None))
+        if plan is None:
+            self.report.note_skipped(
+                self.name, f"no kernel computes it for {x.dtype} {list(x.shape)} on {x.device}"
+            )
+        elif site is None:
+            self.report.note_fused(self.name, plan.fused and NORM)
+        return self.stock(x) if plan is None or plan.fused is None else plan.fused(x, *tensors.values())
+
+    def _choose(self, site: Site | None, caller: FrameType | None) -> str:
+        if not self.active:
+            self.remove()
+            return _STOCK
+        if site is None or not thread.may_defer:
+            return _AT_ONCE
+        if has_hooks(self.module) or has_global_hooks():
+            self._fall_short(HAS_HOOKS)
+        elif is_wrapped(self.module):
+            self._fall_short(
+                "its forward has been wrapped, as for offloading, and must give its output at once"
+            )
+        elif _calling_module(caller) == site.caller:
+            return _DEFERRED
+        return _AT_ONCE
+
+    def _fall_short(self, reason: str) -> None:
+        self.report.note_skipped(self.name, reason)
+        self.report.warn_once(f"normkit cannot fuse the modulation of {self.name}: {reason}")
+
+    def _write_down(
+        self, site: Site, norm: PlainNorm, x: Tensor, tensors: dict[str, Tensor], repeats: bool
+    ) -> Expression:
+        module, device = self.module, x.device.type
+        operands = {"x": x, **{role: tensors[name] for role, name in norm.affine.items()}}
+
+        def stock_norm(given: dict[str, Tensor]) -> Any:
+            # The module may hold other parameters by the time that this runs (FSDP, functional_call).
+            twin = stand_in(module, {name: given[role] for role, name in norm.affine.items()})
+            return type(module).forward(twin, given["x"])
+
+        return Expression(
+            site=site,
+            norm=norm,
+            stock_norm=stock_norm,
+            note_skipped=partial(self.report.note_skipped, self.name),
+            operands=operands,
+            versions={name: version_of(operand) for name, operand in operands.items()},
+            dtype=norm.dtype,
+            grad_enabled=torch.is_grad_enabled(),
+            autocast_dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+            must_fuse=repeats and (has_hooks(module) or has_global_hooks()),
+        )
+
+    def remove(self) -> None:
+        if not self.choices.may_be_repeated():
+            vars(self.module).pop("normkit_site", None)
+        super().remove()
 
 
-_KINDS = {
-    "torch.nn.modules.normalization.LayerNorm": _Kind("layer", _layer_norm_dtype),
-    "normkit.nn.layer_norm.LayerNorm": _Kind("layer", _layer_norm_dtype),
-    "diffusers.models.normalization.FP32LayerNorm": _Kind("layer", lambda x, _: x.dtype),
-    "diffusers.models.normalization.RMSNorm": _Kind("rms", _diffusers_rms_dtype),
-}
+def is_watched() -> bool:
+    """Whether ``torch.jit.trace`` or a torch.func transform is following the call. They need the stock code.
+
+    So do torch.fx and the exporters, which pass no ordinary tensors.
+    """
+    return torch.jit.is_tracing() or _torch_internals.transforms_active()  # type: ignore[attr-defined,no-untyped-call]
 
 
-class PatchedNorm(nn.Module):
-    """Mixed into a norm's class. Parameters, buffers and the class's name stay as they were."""
-
-    normkit_stock_class: type[nn.Module]
-    normkit_site: Site | None = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            fuse_current_graph()
-        elif self.normkit_site is not None and len(args) == 1 and not kwargs:
-            expression = _write_down(self, self.normkit_site, args[0], sys._getframe(1))
-            if expression is not None:
-                return defer(expression)
-        return super().forward(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Pickle finds classes by name, and this one is made at run time.
-        return _new_patched_norm, (self.normkit_stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def stock_class(norm: nn.Module) -> type:
-    """The norm's class before it was patched."""
-    stock: type = vars(type(norm)).get("normkit_stock_class", type(norm))
-    return stock
-
-
-def can_defer(norm: nn.Module) -> bool:
-    """Whether what the norm's class computes is known. That of a subclass is not."""
-    return full_name(stock_class(norm)) in _KINDS
-
-
-def can_patch(norm: nn.Module) -> bool:
-    return can_defer(norm) or stock_class(norm) is nn.RMSNorm
-
-
-def patch_norm(norm: Any, site: Site | None) -> None:
-    """Without a site the norm stays plain in eager mode, and only asks for the graph pass."""
-    norm.__class__ = _patched_class(stock_class(norm))
-    norm.normkit_site = site
-
-
-def unpatch_norm(norm: nn.Module) -> None:
-    vars(norm).pop("normkit_site", None)
-    norm.__class__ = stock_class(norm)
-
-
-@cache
-def _patched_class(stock: type) -> type[nn.Module]:
-    return type(stock.__name__, (PatchedNorm, stock), {"normkit_stock_class": stock, "__module__": __name__})
-
-
-def _new_patched_norm(stock: type) -> nn.Module:
-    return object.__new__(_patched_class(stock))
-
-
-def _write_down(norm: Any, site: Site, x: Any, frame: FrameType) -> Expression | None:
-    """The norm of x as an expression, or None if this call must take the plain path."""
-    if not is_ordinary(x) or not has_kernel(x) or transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        return None
-    if has_hooks(norm) or has_global_hooks() or _calling_module(frame) != site.caller:
-        return None
-    weight, bias = norm.weight, norm.bias
-    affine = {name: value for name, value in (("weight", weight), ("bias", bias)) if value is not None}
-    if not all(is_ordinary(value) and value.dim() == 1 and fits_rows(value, x) for value in affine.values()):
-        return None
-    if getattr(norm, "normalized_shape", x.shape[-1:]) != x.shape[-1:]:
-        return None
-    stock = norm.normkit_stock_class
-    kind, device, operands = _KINDS[full_name(stock)], x.device.type, {"x": x, **affine}
-
-    def stock_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-        # The module may hold other parameters by the time that this runs (FSDP, functional_call).
-        return stock.forward(SimpleNamespace(**{**vars(norm), "weight": weight, "bias": bias}), x)
-
-    return Expression(
-        site=site,
-        norm=kind.norm,
-        eps=norm.eps,
-        stock_norm=stock_norm,
-        operands=operands,
-        versions={name: version_of(operand) for name, operand in operands.items()},
-        dtype=kind.result_dtype(x, weight),
-        grad_enabled=torch.is_grad_enabled(),
-        autocast_dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-    )
-
-
-def _calling_module(frame: FrameType | None) -> str | None:
+def _calling_module(caller: FrameType | None) -> str | None:
     """Who called the norm. Only the code in the table gets a Deferred: no wrapper, override or user."""
-    while frame is not None and frame.f_globals.get("__name__") == nn.Module.__module__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_globals.get("__name__")
+    while caller is not None and caller.f_globals.get("__name__") in _MODULE_CALL:
+        caller = caller.f_back
+    return None if caller is None else caller.f_globals.get("__name__")
+
+
+def _new_patched_norm(stock: type[nn.Module]) -> nn.Module:
+    """Pickles written by normkit 0.1.0 call this for each patched norm, and then restore its attributes."""
+    norm = object.__new__(stock)
+    NormForward(norm).install(stock.__name__, PatchReport({}, {}))
+    return norm

@@ -1,0 +1,104 @@
+"""Dynamo's graph is not functional: it holds in-place operations and switches of grad mode."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch.fx import Node, map_arg
+
+from normkit._torch_internals import may_have_been_written, mutates_arguments, traced_tensor, traced_value
+from normkit.patching.graph.nodes import (
+    cast_source,
+    custom_operation,
+    is_einops,
+    operation,
+    same_memory,
+    widens,
+)
+from normkit.patching.graph.steps import STEPS
+
+_ASSIGNING_OPERATORS = (
+    *("setitem", "delitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
+)
+# The operators take their dtypes from the traced values, so they can be moved across a switch of autocast.
+_HARMLESS_STATEMENTS = ("_enter_autocast", "_exit_autocast", "_assert", "_check", "_log_api_usage_once")
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that the node may change in place."""
+    if not node.op.startswith("call") or node.target in STEPS or is_einops(node):
+        return []
+    name = operation(node)
+    if name is None:
+        if custom_operation(node) is not None:
+            return node.all_input_nodes if mutates_arguments(node.target) else []
+        return [given for given in node.all_input_nodes if may_have_been_written(traced_value(given))]
+    in_place = name.endswith("_") or name in _ASSIGNING_OPERATORS
+    if (
+        inspect.isfunction(node.target)
+        and "inplace" in (signature := inspect.signature(node.target)).parameters
+    ):
+        in_place = bool(signature.bind(*node.args, **node.kwargs).arguments.get("inplace"))
+    written: list[Any] = []
+    first = node.args[:1] or tuple(node.kwargs.values())
+    map_arg((first if in_place else (), node.kwargs.get("out")), lambda given: written.append(given) or given)  # type: ignore[func-returns-value]
+    return written
+
+
+def _switches_a_mode(node: Node) -> bool:
+    if node.op != "call_function" or traced_value(node) is not None or written_by(node):
+        return False
+    return not getattr(node.target, "__name__", "").startswith(_HARMLESS_STATEMENTS)
+
+
+def _from(first: Node) -> Iterator[Node]:
+    while first.op != "output":
+        yield first
+        first = first.next
+
+
+def _share_memory(left: Node, right: Node) -> bool:
+    one, other = traced_tensor(left), traced_tensor(right)
+    return one is not None and other is not None and same_memory(one, other)
+
+
+def _is_callers(node: Node) -> bool:
+    """The next call may pass inputs that share memory, though those of the traced call did not."""
+    return any(_share_memory(node, given) for given in node.graph.find_nodes(op="placeholder"))
+
+
+def is_undisturbed(steps: Collection[Node], reads: Collection[Node], last: Node) -> bool:
+    """Whether the steps, which read these other nodes, can as well all be taken where ``last`` is."""
+    watched = [*steps, *reads]
+    for node in _from(min([*steps, last])):
+        if node is last:
+            break
+        if node in steps:
+            continue
+        if _switches_a_mode(node):
+            return False
+        for written in written_by(node):
+            if any(_share_memory(written, other) for other in watched):
+                return False
+            if _is_callers(written) and any(map(_is_callers, reads)):
+                return False
+    return True
+
+
+def can_read_behind(copy: Node, source: Node, reader: Node) -> bool:
+    """Whether the reader can take the source in place of a copy that was made from it.
+
+    The backward reads it again, so it must not change later either.
+    """
+    changes = (written for node in _from(reader) for written in written_by(node))
+    return is_undisturbed([copy], [source], reader) and not any(_share_memory(source, to) for to in changes)
+
+
+def narrowest(node: Any, reader: Node) -> Any:
+    """The node's values from before any casts that lose nothing, as far back as the reader can take them."""
+    while (
+        (source := cast_source(node)) is not None and widens(node) and can_read_behind(node, source, reader)
+    ):
+        node = source
+    return node

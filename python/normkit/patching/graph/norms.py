@@ -1,0 +1,157 @@
+"""Patterns that find a norm over the last axis, with its weight, its bias and its casts."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from normkit._torch_internals import traced_tensor, traced_value
+from normkit.functional.rms_norm import default_epsilon
+from normkit.patching.graph.nodes import (
+    arguments,
+    cast_source,
+    custom_operation,
+    either_order,
+    in_order,
+    is_last_axis,
+    operation,
+    same_value,
+    unwidened,
+    widens,
+)
+from normkit.patching.graph.rewrite import Rewrite, refuse
+from normkit.patching.graph.steps import has_any, is_step, norm_step
+from normkit.patching.operands import KERNEL_DTYPES, fits_rows, has_kernel
+
+
+def norm_call(node: Node) -> None:
+    """``F.layer_norm`` and ``F.rms_norm``."""
+    if operation(node) == "layer_norm":
+        x, shape, weight, bias, eps = arguments(node, "input", "normalized_shape", "weight", "bias", "eps")
+        if _is_one_axis(shape):
+            _found(
+                node, x, "layer", 1e-5 if eps is None else eps, weight=weight, bias=bias, stock_shape=shape
+            )
+    elif operation(node) == "rms_norm":
+        x, shape, weight, eps = arguments(node, "input", "normalized_shape", "weight", "eps")
+        if (tensor := traced_tensor(x)) is None or not has_kernel(tensor):
+            return
+        eps = default_epsilon(tensor.dtype) if eps is None else eps
+        if _is_one_axis(shape):
+            _found(node, x, "rms", eps, weight=weight)
+        elif (
+            isinstance(shape, tuple | list)
+            and all(type(size) is int for size in shape)
+            and tensor.is_contiguous()
+        ):
+            rewrite = Rewrite(node)
+            x, weight = (t and rewrite.call("flatten", t, -len(shape)) for t in (x, weight))
+            rows = rewrite.call(torch.rms_norm, x, [math.prod(shape)], weight, eps)
+            rewrite.commit(rewrite.call("unflatten", rows, -1, shape))
+            norm_call(rows)
+
+
+def norm_operator(node: Node) -> None:
+    """The first result of ``npu_rms_norm``, or of one of normkit's own plain norms."""
+    call: Any = node.args[0] if operation(node) == "getitem" and node.args[1] == 0 else None
+    if custom_operation(call) == "npu.npu_rms_norm":
+        x, weight, eps = arguments(call, "input", "gamma", "epsilon")
+        _found(node, x, "rms", 1e-6 if eps is None else eps, call, weight=weight)
+    elif custom_operation(call) == "normkit.layer_norm_v3":
+        names = ("x", "gamma", "beta", "begin_norm_axis", "begin_params_axis", "epsilon")
+        x, weight, bias, axis, _, eps = arguments(call, *names)
+        if axis == -1:
+            _found(node, x, "layer", eps, call, weight=weight, bias=bias)
+    elif custom_operation(call) == "normkit.row_norm":
+        names = ("x", "y", "gate", "scale", "shift", "weight", "bias", "epsilon", "norm")  # type: ignore[assignment]
+        x, *others, weight, bias, eps, norm = arguments(call, *names)
+        if not any(others):
+            _found(node, x, norm or "layer", 1e-5 if eps is None else eps, call, weight=weight, bias=bias)
+
+
+def written_out_norm(node: Node) -> None:
+    """``x * rsqrt(mean(x ** 2) + eps)``, also as a quotient, and also of ``x - mean(x)``."""
+    spellings = [(rows, root, -0.5) for rows, root in either_order(node, "mul")]
+    for rows, root, power in spellings + [(rows, root, 0.5) for rows, root in in_order(node, "div")]:
+        for moment, eps in either_order(_base_of_power(unwidened(root), power), "add"):
+            centred = _before_centring(unwidened(rows))
+            if same_value(rows, _base_of_power(_reduced(moment, "mean"), 2)):
+                _found(node, centred or rows, "rms" if centred is None else "layer", eps, root)
+                return
+            if centred is not None and same_value(centred, _reduced(moment, "var")):
+                _found(node, centred, "layer", eps, root)
+                return
+
+
+def after_norm(node: Node) -> None:
+    """A cast that rounds a norm, or its weight or its bias applied by hand."""
+    if is_step(norm := unwidened(cast_source(node)), norm_step) and not widens(node):
+        rewrite = Rewrite(node)
+        rewrite.finish(rewrite.extend(norm), "cast", [norm])
+        return
+    for name, operator, later in (("weight", "mul", ("bias",)), ("bias", "add", ())):
+        for normed, vector in either_order(node, operator):
+            norm = unwidened(normed)
+            is_open = is_step(norm, norm_step) and not has_any(norm, name, *later, "scale", "shift")
+            if is_open and _is_vector_for(vector, norm):
+                rewrite = Rewrite(node)
+                rewrite.finish(rewrite.extend(norm, **{name: vector}), name, [norm])
+                return
+
+
+def _found(result: Node, x: Any, norm: str, eps: Any, *absorbed: Node, **operands: Any) -> None:
+    rows, value = traced_tensor(x), traced_tensor(result)
+    if rows is None or value is None or not has_kernel(rows) or value.dtype not in KERNEL_DTYPES:
+        refuse(result, "norm", "no kernel takes its input")
+    elif not all(
+        operands.get(name) is None or _is_vector_for(operands[name], x) for name in ("weight", "bias")
+    ):
+        refuse(result, "norm", "no kernel takes its weight or its bias")
+    elif isinstance(traced_value(eps), torch.SymFloat) or (
+        isinstance(eps, float | int) and 0 <= eps < math.inf
+    ):
+        rewrite = Rewrite(result)
+        rewrite.finish(rewrite.step(norm_step, x=x, norm=norm, eps=eps, **operands), "norm", absorbed)
+    else:
+        refuse(result, "norm", "its epsilon is not a number from zero up")
+
+
+def _is_one_axis(shape: object) -> bool:
+    shape = traced_value(shape) if isinstance(shape, Node) else shape
+    return isinstance(shape, tuple | list) and len(shape) == 1
+
+
+def _is_vector_for(vector: object, x: Node) -> bool:
+    tensor = traced_tensor(vector)
+    return tensor is not None and tensor.dim() == 1 and fits_rows(tensor, traced_value(x))
+
+
+def _base_of_power(node: Any, power: float) -> Any:
+    """x, if the node is ``x ** power`` in any spelling."""
+    name = operation(node)
+    if name == {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}[power] and len(node.args) == 1 and not node.kwargs:
+        return node.args[0]
+    if name == "reciprocal" and power == -0.5 and len(node.args) == 1:
+        return _base_of_power(node.args[0], 0.5)
+    bases = [base for base, exponent in in_order(node, "pow") if exponent == power]
+    bases += [base for base, other in in_order(node, "mul") if power == 2 and same_value(base, other)]
+    return bases[0] if bases else None
+
+
+def _reduced(node: Any, name: str) -> Any:
+    """x, if the node is its "mean" or its "var" without correction, over a last axis that is kept."""
+    if operation(node) != name:
+        return None
+    if name == "mean":
+        x, axis, keepdim = arguments(node, "input", "dim", "keepdim")
+    else:
+        x, axis, unbiased, keepdim = arguments(node, "input", "dim", "unbiased", "keepdim")
+        if unbiased is not False and node.kwargs.get("correction") != 0:
+            return None
+    return x if keepdim is True and is_last_axis(axis, x) else None
+
+
+def _before_centring(node: Any) -> Node | None:
+    """x, if the node is ``x - mean(x)``."""
+    return next((x for x, mean in in_order(node, "sub") if same_value(x, _reduced(mean, "mean"))), None)

@@ -1,0 +1,92 @@
+"""Recognising the pairs of channels that a rotation turns, from the views that pick them out."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit.patching.graph.nodes import (
+    arguments,
+    is_last_axis,
+    is_reshape,
+    operation,
+    same_memory,
+    same_shape,
+    unwidened,
+)
+
+_SELECTIONS = ("getitem", "unbind", "chunk", "split", "tensor_split", "narrow", "select")
+
+
+class Pairs(NamedTuple):
+    x: Node
+    interleaved: bool
+    """Whether channel 2i goes with 2i + 1. If not, channel i goes with i + D / 2."""
+
+
+def pairs_of(first: Any, second: Any) -> Pairs | None:
+    """The tensor whose pairs have these first and second halves.
+
+    The views can be spelt in many ways, so their strides and offsets decide.
+    """
+    first, second = unwidened(first), unwidened(second)
+    one, other = traced_tensor(first), traced_tensor(second)
+    if one is None or other is None or not one.dim():
+        return None
+    for x in _viewed(first):
+        whole = traced_tensor(x)
+        if whole is None or not same_shape(whole.shape, (*one.shape[:-1], 2 * one.shape[-1])):
+            continue
+        if x not in _viewed(second) or not surely(whole.stride(-1) > 0):
+            continue
+        if _is_channels(one, whole, 0, 2) and _is_channels(other, whole, 1, 2):
+            return Pairs(x, True)
+        if _is_channels(one, whole, 0, 1) and _is_channels(other, whole, one.shape[-1], 1):
+            return Pairs(x, False)
+    return None
+
+
+def halves_joined_by(node: Any, interleaved: bool) -> list[Any]:
+    """The first and second halves that a ``stack`` (if interleaved) or a ``cat`` puts together, or []."""
+    if operation(node) != ("stack" if interleaved else "cat"):
+        return []
+    parts, axis = arguments(node, "tensors", "dim")
+    return (
+        list(parts)
+        if isinstance(parts, tuple | list) and len(parts) == 2 and is_last_axis(axis, node)
+        else []
+    )
+
+
+def before_pairing(node: Any, axes: int) -> Node | None:
+    """x, if the node only splits x's last axis into this many, the last of them a pair."""
+    node = unwidened(node)
+    if not is_reshape(node):
+        return None
+    shape, x = traced_value(node).shape, node.args[0]
+    split = (
+        len(shape) >= axes
+        and surely(shape[-1] == 2)
+        and same_shape(shape[:-axes], traced_value(x).shape[:-1])
+    )
+    return x if split else None
+
+
+def _viewed(node: Any) -> list[Node]:
+    """The node and all that it is a view of."""
+    chain = [node]
+    while is_reshape(chain[-1]) or (operation(chain[-1]) in _SELECTIONS and chain[-1].args):
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def _is_channels(part: Tensor, whole: Tensor, start: Any, step: int) -> bool:
+    """Whether the part is half of the whole's channels, from ``start`` on in such steps."""
+    if not same_memory(part, whole) or not same_shape(whole.shape, (*part.shape[:-1], 2 * part.shape[-1])):
+        return False
+    pitch = whole.stride(-1)
+    if not surely(part.storage_offset() == whole.storage_offset() + start * pitch):
+        return False
+    strides = zip(part.shape, part.stride(), (*whole.stride()[:-1], step * pitch), strict=True)
+    return all(surely(size == 1) or surely(stride == expected) for size, stride, expected in strides)

@@ -1,0 +1,238 @@
+"""Patterns that find a rotary embedding, one for each way in which models spell it."""
+
+import math
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from normkit._torch_internals import (
+    run_on_traced_values,
+    set_traced_value,
+    surely,
+    traced_tensor,
+    traced_value,
+)
+from normkit.ops.norm_rope import MAX_HEAD
+from normkit.ops.row_norm import MAX_ROW_RANK
+from normkit.patching.graph.nodes import (
+    arguments,
+    cast_source,
+    custom_operation,
+    either_order,
+    in_order,
+    is_reshape,
+    only_user,
+    operation,
+    same_shape,
+    same_value,
+    unwidened,
+    with_narrowing_cast,
+)
+from normkit.patching.graph.pairs import Pairs, before_pairing, halves_joined_by, pairs_of
+from normkit.patching.graph.rewrite import Rewrite, refuse
+from normkit.patching.graph.steps import rotary_step
+from normkit.patching.operands import has_kernel
+
+
+def turned_copy(node: Node) -> None:
+    """``x * cos + turned(x) * sin``, where a pair (a, b) turns into (-b, a), as by ``rotate_half``."""
+    for straight, crossed in either_order(node, "add"):
+        for turned, sin in either_order(crossed, "mul"):
+            pairs = _turned(unwidened(turned))
+            for x, cos in either_order(straight, "mul") if pairs else ():
+                if pairs and same_value(x, pairs.x):
+                    _found(Rewrite(with_narrowing_cast(node)), pairs, cos, sin, per_pair=False)
+                    return
+
+
+def joined_halves(node: Node) -> None:
+    """``a * cos - b * sin`` and ``a * sin + b * cos``, stacked or concatenated."""
+    for interleaved in (True, False):
+        halves = halves_joined_by(node, interleaved)
+        if halves and (rotation := _rotation(*halves)) and rotation[0].interleaved == interleaved:
+            if result := _merging_pairs(node) if interleaved else with_narrowing_cast(node):
+                _found(Rewrite(result), *rotation, per_pair=True)
+            return
+
+
+def assigned_halves(node: Node) -> None:
+    """The same two halves, assigned to the even and the odd channels of an empty tensor."""
+    writes = sorted(node.users)[:2] if operation(node) in ("empty_like", "zeros_like") else []
+    if len(writes) != 2 or not all(
+        operation(write) == "setitem" and write.args[0] is node for write in writes
+    ):
+        return
+    halves = {_every_other_channel(write.args[1]): write.args[2] for write in writes}
+    rotation = _rotation(halves.get(0), halves.get(1))
+    if rotation and rotation[0].interleaved:
+        filled = Rewrite(writes[1].next).call(getitem, node, ...)
+        node.replace_all_uses_with(filled, lambda user: user not in (*writes, filled))
+        _found(Rewrite(filled), *rotation, per_pair=True, writes=writes)
+
+
+def complex_product(node: Node) -> None:
+    """``view_as_real(view_as_complex(pairs of x) * table)``."""
+    for numbers, table in either_order(node.args[0], "mul") if operation(node) == "view_as_real" else ():
+        x = before_pairing(numbers.args[0], 2) if operation(numbers) == "view_as_complex" else None
+        factors, result = traced_tensor(table), _merging_pairs(node)
+        if x is not None and factors is not None and factors.is_complex() and result is not None:
+            rewrite = Rewrite(result)
+            single = rewrite.cast(table, torch.complex64)
+            cos, sin = rewrite.call(torch.real, single), rewrite.call(torch.imag, single)
+            _found(rewrite, Pairs(x, True), cos, sin, per_pair=True, tables=[table])
+            return
+
+
+def matrix_product(node: Node) -> None:
+    """``left * pairs[..., 0] + right * pairs[..., 1]``, with the columns of a 2 x 2 matrix for each pair."""
+    for first, second in either_order(node, "add"):
+        (pairs, left), (others, right) = _column_product(first, 0), _column_product(second, 1)
+        x, result = before_pairing(pairs, 3) if pairs is others else None, _merging_pairs(node)
+        if x is None or result is None or not same_shape(traced_value(left).shape, traced_value(right).shape):
+            continue
+        rewrite = Rewrite(result)
+        (a, c), (b, d) = (
+            [rewrite.call(getitem, side, (..., row)) for row in (0, 1)] for side in (left, right)
+        )
+        diagonals = [a, d], [rewrite.call(torch.neg, b), c]
+        cos, sin = (rewrite.call("flatten", rewrite.call(torch.stack, pair, -1), -2) for pair in diagonals)
+        _found(rewrite, Pairs(x, True), cos, sin, per_pair=False, tables=[left, right])
+        return
+
+
+def npu_rotary_mul(node: Node) -> None:
+    if custom_operation(node) == "npu.npu_rotary_mul":
+        x, cos, sin, mode, matrix = arguments(node, "input", "r1", "r2", "rotary_mode", "rotate")
+        if matrix is None and mode in (None, "half", "interleave"):
+            _found(
+                Rewrite(with_narrowing_cast(node)), Pairs(x, mode == "interleave"), cos, sin, per_pair=False
+            )
+
+
+def head_width(width: Any) -> Any:
+    """A row that is wider than the kernel's heads is rotated as several heads, of this width."""
+    return width if surely(width <= MAX_HEAD) else math.gcd(int(width), 128)
+
+
+def _turned(node: Any) -> Pairs | None:
+    interleaved = is_reshape(node)
+    halves = halves_joined_by(node.args[0] if interleaved else node, interleaved)
+    if not halves or operation(halves[0]) != "neg":
+        return None
+    pairs = pairs_of(halves[1], halves[0].args[0])
+    if pairs is None or not same_shape(traced_value(node).shape, traced_value(pairs.x).shape):
+        return None
+    return pairs if pairs.interleaved == interleaved else None
+
+
+def _rotation(first: Any, second: Any) -> tuple[Pairs, Node, Node] | None:
+    """The pairs and the tables, if these are ``a * cos - b * sin`` and ``a * sin + b * cos``."""
+
+    def multiplies(product: Any, *factors: Any) -> bool:
+        return any(all(map(same_value, pair, factors)) for pair in either_order(product, "mul"))
+
+    for plus, minus in in_order(first, "sub"):
+        for (a, cos), (b, sin) in (
+            (p, m) for p in either_order(plus, "mul") for m in either_order(minus, "mul")
+        ):
+            crossed = any(
+                multiplies(p, a, sin) and multiplies(q, b, cos) for p, q in either_order(second, "add")
+            )
+            if crossed and (pairs := pairs_of(a, b)):
+                return pairs, cos, sin
+    return None
+
+
+def _every_other_channel(index: object) -> int | None:
+    """The first channel of ``[..., first::2]``."""
+    return next((first or 0 for first in (None, 0, 1) if index == (..., slice(first, None, 2))), None)
+
+
+def _column_product(node: Any, column: int) -> tuple[Any, Any]:
+    """pairs and a column of the matrices, if the node is ``column * pairs[..., n]`` of one for each pair."""
+    for picked, factor in either_order(node, "mul"):
+        channel, entries = traced_tensor(picked), traced_tensor(factor)
+        if (
+            operation(picked) != "getitem"
+            or picked.args[1] != (..., column)
+            or channel is None
+            or entries is None
+        ):
+            continue
+        if same_shape(channel.shape[-1:], [1]) and same_shape(entries.shape[-2:], [*channel.shape[-2:-1], 2]):
+            return picked.args[0], factor
+    return None, None
+
+
+def _merging_pairs(node: Node) -> Node | None:
+    """What makes channels again of a result whose last axis is a pair."""
+    merged = only_user(with_narrowing_cast(node))
+    return with_narrowing_cast(merged) if merged is not None and is_reshape(merged) else None
+
+
+def _is_rounded_later(node: Node) -> bool:
+    """Whether a float64 result is only rearranged before it is cast down.
+
+    After a graph break Dynamo also returns the members of local lists, though nothing will read them.
+    """
+    readers = [user for user in node.users if user.op != "output"]
+    return bool(readers) and all(
+        cast_source(user) is node
+        or ((is_reshape(user) or operation(user) in ("cat", "stack")) and _is_rounded_later(user))
+        for user in readers
+    )
+
+
+def _obstacle(result: Node, pairs: Pairs, tables: Sequence[Any], per_pair: bool) -> str | None:
+    x, value = traced_tensor(unwidened(pairs.x)), traced_tensor(result)
+    cos, sin = map(traced_tensor, tables)
+    if x is None or value is None or not has_kernel(x) or not value.is_floating_point():
+        return "no kernel takes its input"
+    if value.dtype == torch.float64 and not _is_rounded_later(result):
+        return "its result is used in float64"
+    if not same_shape(value.shape, (*x.shape[: value.dim() - 1], math.prod(x.shape[value.dim() - 1 :]))):
+        return "its result has another shape than its input"
+    if (
+        cos is None
+        or sin is None
+        or not same_shape(cos.shape, sin.shape)
+        or not x.device == cos.device == sin.device
+    ):
+        return "its tables differ in shape or device"
+    if not 1 <= cos.dim() <= x.dim() or not surely(cos.shape[-1] * (1 + per_pair) == x.shape[-1]):
+        return "its tables lack an entry for each channel or pair"
+    can_split = pairs.interleaved and x.dim() < MAX_ROW_RANK
+    if not can_split and not surely(x.shape[-1] <= MAX_HEAD):
+        return f"its heads have more than {MAX_HEAD} channels"
+    return None
+
+
+def _found(
+    rewrite: Rewrite,
+    pairs: Pairs,
+    cos: Any,
+    sin: Any,
+    *,
+    per_pair: bool,
+    tables: Sequence[Node] = (),
+    writes: Sequence[Node] = (),
+) -> None:
+    """``tables`` are the model's own, where cos and sin have been made from them."""
+    result, value = rewrite.result, traced_value(rewrite.result)
+    obstacle = _obstacle(result, pairs, (cos, sin), per_pair)
+    if obstacle is None and any(traced_value(table).requires_grad for table in tables or (cos, sin)):
+        obstacle = "its tables need a gradient"
+    if obstacle is not None:
+        refuse(result, "rotary", obstacle)
+        rewrite.abandon()
+        return
+    x = unwidened(pairs.x)
+    shape = traced_value(x).shape
+    heads = value if value.dim() == len(shape) else run_on_traced_values(torch.reshape, (value, shape), {})
+    step = rewrite.step(rotary_step, heads, x=x, cos=cos, sin=sin, interleaved=pairs.interleaved)
+    new = step if heads is value else rewrite.call("flatten", step, value.dim() - 1)
+    set_traced_value(new, value)
+    rewrite.finish(new, "rotary", writes=writes)

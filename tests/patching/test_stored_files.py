@@ -1,0 +1,52 @@
+"""Files that normkit 0.1.0 wrote still open.
+
+patched.pt has a pickled model with patched norms, its state dict, its report, inputs and an output.
+exported.pt2 is that model's "plain" part, exported with torch 2.13.
+"""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import normkit
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture
+def stored():
+    return torch.load(STORED / "patched.pt", weights_only=False)
+
+
+def run(model, x, condition):
+    return model["plain"](model["scaled"](model["shifted"](x, condition), condition))
+
+
+def test_a_pickled_model_is_still_patched_and_can_be_copied_and_unpatched(stored, modulations):
+    model = stored["model"]
+    assert model.load_state_dict(stored["state_dict"]) == ([], [])
+    for each in (model, copy.deepcopy(model)):
+        torch.testing.assert_close(run(each, *stored["inputs"]), stored["output"])
+    assert len(modulations) == 4
+    normkit.unpatch(model)
+    torch.testing.assert_close(run(model, *stored["inputs"]), stored["output"])
+    assert len(modulations) == 4
+    assert not [name for module in model.modules() for name in vars(module) if "normkit" in name]
+
+
+def test_a_pickled_report_can_be_read(stored):
+    assert stored["report"].fused == {
+        "shifted.norm": "norm(x) * scale + shift",
+        "scaled.norm": "norm(x) * scale",
+    }
+    assert str(stored["report"]).startswith("normkit: 2 sites fused, 3 skipped")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot read a newer one's programs")
+def test_an_exported_program_runs(stored):
+    x = stored["inputs"][0]
+    torch.testing.assert_close(
+        torch.export.load(STORED / "exported.pt2").module()(x), stored["model"]["plain"](x)
+    )
