@@ -16,15 +16,15 @@ CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -
                          \( -name '*.cpp' -o -name '*.h' \) -print)
 
 .PHONY: run test pytest lint nightly mutation slow fresh-draws sanitize install-check other-versions format \
-        build libraries installer clean
+        build for-tests libraries installer clean
 
-run: build  ## forward and backward at Flux's size, on the simulator and the CPU
+run: libraries $(VENV)/.installed  ## forward and backward at Flux's size, on the simulator and the CPU
 	$(BIN)/python examples/flux_forward_backward.py
 
 test:  ## what CI runs
 	@$(MAKE_ALL_OF) --jobs=3 lint pytest
 
-pytest: libraries $(VENV)/.installed
+pytest: for-tests
 	$(PYTEST) $(WORKERS) --durations=10
 
 lint: libraries $(VENV)/.installed
@@ -38,19 +38,19 @@ lint: libraries $(VENV)/.installed
 nightly:  ## what is slow and seldom fails
 	@$(MAKE_ALL_OF) slow fresh-draws mutation sanitize install-check other-versions
 
-mutation: build  ## drop each sync of the kernels in turn; the simulator must notice
+mutation: for-tests  ## drop each sync of the kernels in turn; the simulator must notice
 	$(BIN)/python tests/sim/mutate_syncs.py
 
-slow: build  ## inputs of many gigabytes, the wide random sweeps and the long shell samples; needs 24 GiB
+slow: for-tests  ## inputs of many gigabytes, the wide random sweeps and the long shell samples; needs 24 GiB
 	$(PYTEST) -m slow --ignore tests/stress/test_install.py
 
-fresh-draws: build  ## the property tests, with more examples and new seeds
+fresh-draws: for-tests  ## the property tests, with more examples and new seeds
 	$(PYTEST) $(WORKERS) -m 'hypothesis and not slow' --hypothesis-profile nightly
 
-install-check: build  ## a wheel, an sdist and a git URL, each into a new environment; needs PyPI
+install-check: libraries $(VENV)/.installed  ## a wheel, an sdist and a git URL, each into a new environment; needs PyPI
 	$(PYTEST) -m slow tests/stress/test_install.py
 
-other-versions: build  ## the operator and patching tests on older torch and torch_npu; needs PyPI
+other-versions: libraries $(VENV)/.installed  ## the operator and patching tests on older torch and torch_npu; needs PyPI
 	tests/install/other_versions.sh
 
 sanitize: $(VENV)/.installed  ## the native code under AddressSanitizer and UBSan
@@ -62,6 +62,11 @@ format: $(VENV)/.installed
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 build: libraries $(VENV)/.installed
+	$(BIN)/python -m normkit build
+
+# The same for the virtual NPU, and into the tests' own cache.
+for-tests: libraries $(VENV)/.installed
+	NORMKIT_CACHE_DIR=$${NORMKIT_CACHE_DIR:-build/launcher} $(BIN)/python -m normkit run -m normkit build
 
 libraries: $(VENV)/.build-tools  ## what `pip install` compiles; it needs no torch
 	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ import torch
 from normkit import cpu, native
 from normkit.backend import BACKENDS
 from normkit.benchmark import timing
-from normkit.cases import CASES, DTYPES
+from normkit.cases import DTYPES
 from normkit.cli import bench, common, main, options
 from normkit.simulation import DEFAULT_SOC
 from support import run_interpreter
@@ -54,6 +55,18 @@ def test_info(run_json, capsys):
     assert "ada_layer_norm_grad" in facts["operators"]
     assert main(["info"]) == 0
     assert "backend npu" in capsys.readouterr().out
+
+
+def test_build_names_its_libraries_or_the_compilers_complaint(capsys, monkeypatch, tmp_path):
+    assert main(["build"]) == 0
+    assert Path(capsys.readouterr().out.split()[-1]).is_file()
+    compiler = tmp_path / "compiler"
+    compiler.write_text("#!/bin/sh\necho too old >&2; exit 1")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("NORMKIT_CACHE_DIR", str(tmp_path))
+    assert main(["build"]) == 2
+    assert "too old" in capsys.readouterr().err
 
 
 def test_verify_checks_each_backend(run_json):
@@ -138,7 +151,7 @@ def test_plain_bench_is_a_headline_set_and_json_is_everything():
     def jobs(*argv):
         return list(bench._jobs(options.build_parser().parse_args(["bench", *argv]), "cpu"))
 
-    assert [job.case for job in jobs()] == [case for case in CASES if case.step]
+    assert sorted(job.case.name for job in jobs()) == sorted(bench.HEADLINE)
     assert {job.dtype for job in jobs()} == {"bf16"}
     assert jobs("--all") == jobs("--json")
     assert len(jobs("--all")) > 3 * len(jobs())

@@ -24,6 +24,7 @@ NOT_RUN = {
     "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",
     "torchrun": "distributed/test_torchrun_example.py, which keeps it on loopback",
     "python benchmarks/diffusers_blocks.py": "patching/test_training.py, at a small size",
+    "python benchmarks/patch_coverage.py": "patching/test_training.py, for two classes",
 }
 # Whole lines that take minutes, and the options that shorten them.
 SHORTENED = {

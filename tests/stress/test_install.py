@@ -110,7 +110,7 @@ def test_ranks_start_at_once_from_a_read_only_copy(wheel, tmp_path):
     run("chmod", "-R", "a-w", unpacked, cwd=tmp_path)
     with ThreadPoolExecutor(RANKS) as pool:
         printed = "".join(pool.map(rank, range(RANKS)))
-    assert printed.count("compiling the NPU launcher") == 1
+    assert printed.count("compiling the native call path") == 1
     assert modification_times() == before
 
 

@@ -15,6 +15,14 @@ from normkit.cli import UsageError, common
 from normkit.cli.info import describe_machine
 from normkit.cli.options import SOCS
 
+# One case for each kind of glue in a transformer block.
+HEADLINE = (
+    "ada_layer_norm/plain",
+    "row_norm/residual",
+    "row_norm/gated",
+    "row_norm/rms",
+    "norm_rope/per-head",
+)
 _PEERS = {
     "eager": "vs eager",
     "torch_npu": "vs torch_npu",
@@ -42,10 +50,11 @@ def _is_headline(args: argparse.Namespace) -> bool:
 def _jobs(args: argparse.Namespace, backend: str) -> Iterator[Job]:
     cases = common.chosen_cases(args.cases)
     headline = _is_headline(args)
-    if (backend == "cpu" and not args.cases) or (headline and backend == "npu"):
+    if headline:
+        cases = [case for case in cases if case.name.replace("_grad/", "/") in HEADLINE]
+    # A step has the backward in it. The model times each operator by itself.
+    if (backend == "cpu" and not args.cases) or (backend == "npu" and headline):
         cases = [case for case in cases if case.step]
-    elif headline:
-        cases = common.first_variants(cases)
     for case in cases:
         shapes = case.step.shapes if case.step and backend != "sim" else case.bench_shapes
         if case.name in args.cases and not shapes:

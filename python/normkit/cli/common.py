@@ -22,13 +22,6 @@ def chosen_cases(names: Sequence[str]) -> list[Case]:
         raise UsageError(str(error)) from error
 
 
-def first_variants(cases: Sequence[Case]) -> list[Case]:
-    first: dict[str, Case] = {}
-    for case in cases:
-        first.setdefault(case.operator.name, case)
-    return list(first.values())
-
-
 def require_chip(soc: str) -> None:
     """Refuses a chip that the simulator does not have, before any work is done."""
     require_backend("sim")

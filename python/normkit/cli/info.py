@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import normkit
-from normkit import _cann, _startup
+from normkit import _cann, _startup, native
 from normkit.aclnn import npu_name
 from normkit.backend import BACKENDS, backend_status, current_backend
 from normkit.cli import UsageError
@@ -55,6 +55,7 @@ def _processor_name() -> str:
 def run(args: argparse.Namespace) -> int:
     try:
         facts = describe_machine() | {"backend_for_cpu_tensors": current_backend()}
+        facts |= {f"native_path_on_{device}": native.status(device) or "ready" for device in ("cpu", "npu")}
     except ValueError as error:
         raise UsageError(str(error)) from error
     facts["operators"] = [operator.name for operator in OPERATORS]
