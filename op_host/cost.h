@@ -12,7 +12,7 @@ namespace nk {
 constexpr double kInstructionCycles = 24;  // of a vector instruction, besides one or more for each repeat
 constexpr double kCallCycles = 12;         // scalar, for one call to Ascend C with the code around it
 constexpr double kCopyLatency = 540;
-constexpr double kPartialWriteCycles = 90;  // for a burst that starts or ends inside a 32-byte block
+constexpr double kPartialWriteCycles = 75;  // for a burst that starts or ends inside a 32-byte block
 constexpr double kSyncAllCycles = 1850;
 constexpr double kCoreBytesPerCycle = 100;
 constexpr double kCacheBytesPerCycle = 2800;  // L2's, shared by all cores

@@ -80,7 +80,7 @@ def load_rows(kernels: KernelFile) -> Iterator[Row]:
         launch = model(kernels, "load", {"x": x}, 48, side, columns, tile_rows, tile_columns, panels, passes)
         if launch.gm_bytes != passes * side * columns * 2:
             raise SystemExit(f"Load with {name} moved {launch.gm_bytes} bytes")
-        yield Row(f"Load, {name}", "total us", total, launch.micros, panels == 1)
+        yield Row(f"Load, {name}", "total us", total, launch.micros)
 
 
 def stream_rows(kernels: KernelFile) -> Iterator[Row]:

@@ -59,7 +59,7 @@ class Launch:
     """One kernel launch. On a chip that has no cycle model, the Ascend 950, every time is NaN."""
 
     op: str
-    """The CANN operator's type, such as "NkAdaLayerNorm"; or "Contiguous", CANN's copy of a strided input."""
+    """The CANN operator's type, such as "NkRowNorm"; or "Contiguous", CANN's copy of a strided input."""
     soc: str
     cores: int
     tiling_key: int

@@ -6,7 +6,6 @@
 #include <optional>
 #include <utility>
 
-#include "exclusive_use.h"
 #include "fault.h"
 #include "session.h"
 
@@ -24,7 +23,6 @@ struct Hardware {
 
 std::vector<std::unique_ptr<Hardware>> hardware;
 Core* running = nullptr;
-uint32_t unchargedBlocks = 0;
 
 // Keeping every instruction's call stack would be slow. Launches repeat exactly, so the one that
 // matters is found by running again up to it.
@@ -46,11 +44,6 @@ std::string CallersOfUnordered(const Chip& failed) {
 
 Core& RunningCore() {
     return *running;
-}
-
-void BeginCall(Core& core) {
-    core.SpendScalar(std::exchange(unchargedBlocks, 0) * core.settings.basic_block_cycles);
-    ExclusiveUse::Poll();
 }
 
 Chip::Chip(const KernelLaunch& kernel, Settings chosen)
@@ -78,11 +71,14 @@ Chip::Chip(const KernelLaunch& kernel, Settings chosen)
     }
 }
 
+Chip::~Chip() {
+    running = nullptr;
+}
+
 void Chip::RunCore() {
     // A fiber has its own floating-point modes, which start as the caller's and may flush subnormals.
     std::fesetenv(FE_DFL_ENV);
     Core& self = *running;
-    unchargedBlocks = 0;
     self.chip.launch.entry(self.chip.addresses_.data());
     OnCore("", self.site, [](Core& core) { core.Finish(); });
     self.chip.slots_[self.index].status = Status::kDone;
@@ -254,9 +250,13 @@ void RecordCopy(const ChipInfo& chip, uint64_t readBytes, uint64_t writtenBytes)
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" __attribute__((visibility("default"))) void __sanitizer_cov_trace_pc() {
     using namespace ascsim;
+    if (running == nullptr) {
+        return;  // a static initialiser, as the kernel's library is loaded
+    }
+    running->EnterBlock(__builtin_return_address(0));
     // A long loop with no call to Ascend C must be open to interruption too.
-    constexpr uint32_t kMostUncharged = 1U << 24;
-    if (++unchargedBlocks == kMostUncharged) {
+    static uint16_t blocks = 0;
+    if (++blocks == 0) {
         OnCore(running->call, running->site, [](Core&) {});
     }
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core.h"
+#include "exclusive_use.h"
 #include "fiber.h"
 #include "global_memory.h"
 #include "launch.h"
@@ -21,6 +22,9 @@ namespace ascsim {
 class Chip {
 public:
     Chip(const KernelLaunch& kernel, Settings chosen);
+    Chip(const Chip&) = delete;
+    Chip& operator=(const Chip&) = delete;
+    ~Chip();
 
     void Run();
 
@@ -90,9 +94,6 @@ private:
 
 Core& RunningCore();
 
-// Charges the core for the kernel's own code since its last call.
-void BeginCall(Core& core);
-
 // Every call from a kernel comes through here. A fault leaves by abandoning the core's stack, since an
 // exception could not pass a kernel's destructors.
 template <typename Action>
@@ -101,7 +102,7 @@ auto OnCore(const char* call, const Site& site, Action&& action) {
     core.call = call;
     core.site = site;
     try {
-        BeginCall(core);
+        ExclusiveUse::Poll();
         return action(core);
     } catch (const std::exception& fault) {
         core.chip.Fail(fault.what());

@@ -33,7 +33,9 @@ void Core::RequireValid(const LocalRef& tensor, const Footprint& footprint, cons
               Text(operand, " covers bytes ", footprint.base, " to ", end,
                    " of the Unified Buffer, and its own buffer is ", tensor.begin, " to ", tensor.end));
     }
-    ub.Prepare(footprint.base, end);
+    if (!settings.timingOnly) {
+        ub.Prepare(footprint.base, end);
+    }
     chip.report.unifiedBufferBytes = std::max(chip.report.unifiedBufferBytes, end);
 }
 
@@ -87,9 +89,16 @@ bool Core::Follows(Pipe pipe, const Stamp& earlier) const {
                                  : earlier.serial <= seenOfCores[earlier.core][Index(earlier.pipe)];
 }
 
+void Core::EnterBlock(const void* address) {
+    isFetching_ = settings.timedAlone && fetchedBlocks_.insert(address).second;
+    SpendScalar(settings.basic_block_cycles);
+}
+
+// Scalar cycles stand for instructions, and so also for the bytes of code that a first pass must fetch.
 void Core::SpendScalar(double cycles) {
     const double start = timeline.Now();
-    timeline.Occupy(Pipe::kScalar, start, start + cycles, start + cycles);
+    const double end = start + cycles * (isFetching_ ? 1 + settings.code_fetch_cycles : 1);
+    timeline.Occupy(Pipe::kScalar, start, end, end);
 }
 
 void Core::Execute(const Stamp& stamp, double cycles) {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <unordered_set>
 #include <vector>
 
 #include "buffer_pool.h"
@@ -41,6 +42,8 @@ struct Core {
     Stamp Issue(Pipe pipe, const LocalAccess& access) { return Issue(pipe, &access, 1); }
     bool Follows(Pipe pipe, const Stamp& earlier) const;
 
+    // Charges for one basic block of the kernel's own code.
+    void EnterBlock(const void* address);
     void SpendScalar(double cycles);
     // Runs an issued instruction: for a known time, or as Timeline::Occupy does.
     void Execute(const Stamp& stamp, double cycles);
@@ -84,6 +87,8 @@ private:
     void CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access);
 
     std::array<std::array<std::array<std::optional<Flag>, kEventIds>, kPipes>, kPipes> flags_;
+    std::unordered_set<const void*> fetchedBlocks_;  // only when the kernel is timed alone
+    bool isFetching_ = false;
 };
 
 }  // namespace ascsim

@@ -1,4 +1,5 @@
 // The calls by which a kernel learns of its launch.
+#include <cmath>
 #include <cstring>
 
 #include "chip.h"
@@ -53,6 +54,10 @@ void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site) {
     OnCore("GET_TILING_DATA", site, [&](Core& core) {
         core.chip.memory.Locate({tiling, tiling, false}, 1, static_cast<int64_t>(bytes), 0, false);
         std::memcpy(data, reinterpret_cast<const void*>(tiling), bytes);
+        // CANN moves it from the Unified Buffer to the stack in words of 8 bytes. The launch covers its
+        // fetch.
+        const double cycles = std::ceil(static_cast<double>(bytes) / 8) * core.settings.scalar_access_cycles;
+        core.timeline.Enqueue(Pipe::kScalar, core.timeline.Now() + cycles);
     });
 }
 

@@ -96,22 +96,25 @@ MemorySystem::Timing MemorySystem::Transfer(const GlobalSpan& span, bool isWrite
                                             double start) {
     double hbmBytes = 0;
     double l2Bytes = 0;
-    double partialWrites = 0;
+    double unalignedBursts = 0;
     for (int64_t burst = 0; burst < span.count; ++burst) {
         const int64_t offset = span.offset + burst * span.pitch;
         const bool isHit = !bypassL2 && TouchL2(span.region, offset, span.bytes, isWrite);
         (isHit ? l2Bytes : hbmBytes) += RequestedBytes(offset, span.bytes);
-        partialWrites += isWrite && (offset | span.bytes) % kBlockBytes != 0 ? 1 : 0;
+        unalignedBursts += (offset | span.bytes) % kBlockBytes != 0 ? 1 : 0;
     }
     if (settings_.timedAlone && isWrite && !bypassL2 && hbmBytes > 0) {
         heldWrites_.push_back({filledBytes_, hbmBytes});
         l2Bytes += std::exchange(hbmBytes, 0);
     }
-    const double coreRate = (isWrite ? chip_.coreOutGbPerSecond : chip_.coreInGbPerSecond) / chip_.gigahertz;
-    const double moved = l2_.Book(hbm_.Book(Evict(start), hbmBytes, coreRate), l2Bytes, coreRate);
-    const double merged = start + partialWrites * settings_.partial_write_ns * chip_.gigahertz;
+    // Only reads that hit in L2 reach a core's peak rate.
+    const double peak = isWrite ? chip_.coreOutGbPerSecond : chip_.coreInGbPerSecond;
+    const double coreRate = peak * settings_.core_rate_share / chip_.gigahertz;
+    const double fetched = hbm_.Book(Evict(start), hbmBytes, coreRate);
+    const double moved = l2_.Book(fetched, l2Bytes, isWrite ? coreRate : peak / chip_.gigahertz);
+    const double shifted = moved + unalignedBursts * settings_.unaligned_burst_ns * chip_.gigahertz;
     const double readLatency = hbmBytes > 0 ? settings_.read_latency_ns : settings_.l2_read_latency_ns;
-    const double free = std::max({moved, merged, start + settings_.copy_interval_cycles});
+    const double free = std::max(shifted, start + settings_.copy_interval_cycles);
     return {free, free + (isWrite ? settings_.write_latency_ns : readLatency) * chip_.gigahertz};
 }
 

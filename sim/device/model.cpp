@@ -118,10 +118,11 @@ Settings ParseSettings(const std::string& text) {
                   equals == std::string::npos ? "" : item.substr(equals + 1));
         }
     }
-    if (settings.hbm_scale < 1e-3 || settings.l2_gb_per_s < 1 || settings.run_ahead_instructions < 1 ||
-        settings.gather_elements_per_cycle < 1) {
+    if (settings.hbm_scale < 1e-3 || settings.core_rate_share < 1e-3 || settings.l2_gb_per_s < 1 ||
+        settings.run_ahead_instructions < 1 || settings.gather_elements_per_cycle < 1) {
         throw std::invalid_argument(
-            "hbm_scale must be at least 0.001, and l2_gb_per_s, run_ahead_instructions and "
+            "core_rate_share and hbm_scale must be at least 0.001, and l2_gb_per_s, run_ahead_instructions "
+            "and "
             "gather_elements_per_cycle at least 1");
     }
     return settings;

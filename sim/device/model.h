@@ -23,15 +23,18 @@ constexpr int64_t RoundUpToBlock(int64_t bytes) {
 // Name, value, source. The sources are spelt out in docs/cycle-model.md.
 // clang-format off
 #define ASCSIM_CONSTANTS(X) \
-    X(launch_ns,                    6000, "ADD: task time minus core time is 2.5 to 9.4 us on 48 cores") \
+    X(launch_ns,                     6000, "ADD: task time minus core time is 2.5 to 9.4 us on 48 cores; with fetching the code") \
+    X(bare_launch_ns,                2500, "ADD: the least of those; for a kernel timed alone, which pays for its code below") \
+    X(code_fetch_cycles,               12, "fitted: RMSNORM, merged rows; for each scalar cycle of code that runs for the first time") \
     X(hbm_scale,                       1, "multiplies the chip's memory bandwidth") \
     X(l2_gb_per_s,                  5200, "COPY") \
     X(l2_usable_share,              0.67, "fitted: SIGMOID from 199 MB up; what a stream fills of L2 before it evicts") \
-    X(write_back_cost,               1.3, "fitted: SIGMOID at 537 MB; memory turns round between reads and writes") \
-    X(partial_write_ns,               50, "fitted: RMSNORM with 2 and 67 columns; a block is read, merged and written") \
-    X(read_latency_ns,               290, "fitted: ADD on one core, total time") \
+    X(write_back_cost,               1.35, "fitted: SIGMOID at 537 MB; memory turns round between reads and writes") \
+    X(unaligned_burst_ns,              40, "fitted: RMSNORM with 2 columns; a burst that starts or ends inside a block") \
+    X(core_rate_share,               0.35, "KPP: one core reads 68 to 77 GiB/s of its peak of 220 GB/s") \
+    X(read_latency_ns,                165, "fitted: ADD on one core, total time") \
     X(l2_read_latency_ns,            115, "PTO") \
-    X(write_latency_ns,              115, "fitted: ADD on one core, copy-out time") \
+    X(write_latency_ns,                40, "fitted: ADD on one core, copy-out time") \
     X(copy_interval_cycles,           20, "fitted: COPY, one 128 B burst per instruction") \
     X(request_128_overhead,         1.09, "fitted: COPY, 64 bursts of 128 B per instruction") \
     X(request_256_overhead,         1.03, "assumed: the same cost per request") \
@@ -58,8 +61,8 @@ constexpr int64_t RoundUpToBlock(int64_t bytes) {
     X(issue_cycles,                    6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
     X(sync_issue_cycles,               2, "ADD: the same") \
     X(scalar_access_cycles,           11, "ADD: 34 cycles for two reads and a write") \
-    X(queue_call_cycles,              40, "fitted: RMSNORM, a row at a time") \
-    X(run_ahead_instructions,         32, "assumed") \
+    X(queue_call_cycles,               28, "fitted: RMSNORM, a row at a time") \
+    X(run_ahead_instructions,          16, "fitted: RMSNORM, merged rows; a call's mask settings take places in the queue too") \
     X(flag_cycles,                    10, "assumed") \
     X(scalar_flag_cycles,             30, "assumed: each leg of a vector, scalar, vector round trip") \
     X(sync_all_ns,                  1000, "assumed")
@@ -73,7 +76,7 @@ struct Settings {
     bool autoSync = false;         // add the syncs that CANN's compiler adds by default
     bool keepGoing = false;        // record alarms instead of failing at the first
     bool fuseMultiplyAdd = false;  // one rounding instead of two; CANN does not say which
-    bool timedAlone = false;       // what L2 still holds at the end is written back after the timing
+    bool timedAlone = false;       // as a profiler times one kernel: from an empty L2, and not its write-back
     bool timingOnly = false;       // compute and move no data, and so check nothing that depends on it
     bool record = false;
     bool trace = false;
@@ -82,6 +85,8 @@ struct Settings {
     std::string logs;           // the names, between spaces, under which launches are recorded
     std::string droppedSync;    // the name of a sync that is to order nothing
     bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all
+
+    double LaunchNs() const { return timedAlone ? bare_launch_ns : launch_ns; }
 };
 
 // Reads "name=value,name=value". Throws std::invalid_argument for an unknown name or a bad value.

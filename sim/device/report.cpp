@@ -43,7 +43,7 @@ std::string Report::ToJson(const KernelLaunch& launch, const Settings& settings)
     json.Open('{').Member("op", launch.opType).Member("soc", chip.socName).Member("cores", launch.blockDim);
     json.Member("is_timed", chip.IsTimed());
     json.Member("tiling_key", launch.tilingKey).Member("instructions", instructions);
-    json.Member("micros", micros(cycles) + settings.launch_ns / 1000).Member("core_micros", micros(cycles));
+    json.Member("micros", micros(cycles) + settings.LaunchNs() / 1000).Member("core_micros", micros(cycles));
     json.Member("gm_bytes", globalBytes).Member("workspace_bytes", UserWorkspaceBytes(launch));
     json.Member("memory_gb_per_s", chip.hbmGbPerSecond * settings.hbm_scale);
     json.Member("ub_bytes", unifiedBufferBytes).Key("busy_micros").Open('{');

@@ -49,7 +49,7 @@ def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much(
 def test_pipes_overlap_unless_a_flag_chains_them(cycles):
     load, vector = cycles([LOAD]), cycles([VECTOR])
     assert vector == pytest.approx(64 + 24, abs=10)
-    assert load == pytest.approx(16384 / 220 * 1.85 + 290 * 1.85, abs=10)
+    assert load == pytest.approx((16384 / (0.35 * 220) + 165) * 1.85, abs=10)
     assert cycles([LOAD, VECTOR]) == pytest.approx(load)
     assert cycles([LOAD, *fence(MTE2_V), VECTOR]) == pytest.approx(load + vector, abs=15)
 
@@ -111,7 +111,7 @@ def test_a_launch_reports_its_chip_and_its_traffic(soc, cores):
     with normkit.simulate(soc) as run:
         out = forward(rows=4800, width=1024)
     (launch,) = run.launches
-    assert (launch.op, launch.soc, launch.cores) == ("NkAdaLayerNorm", soc, cores)
+    assert (launch.op, launch.soc, launch.cores) == ("NkRowNorm", soc, cores)
     assert 1 <= launch.gm_bytes / (2 * out.nbytes) < 1.05
     assert launch.micros == pytest.approx(launch.core_micros + 6)
     assert launch.core_micros > launch.busy_micros["memory"] > 2 * out.nbytes / 1.6e6

@@ -1,29 +1,56 @@
 """Runs a case on the simulated chip and sets its modelled time beside the floor."""
 
 import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
 
 from normkit.benchmark.measured import Row, wrong_outputs
-from normkit.cases.case import Args, Case, unavoidable_bytes
-from normkit.simulation import simulate
+from normkit.cases.case import Args, Case, Shape, unavoidable_bytes
+from normkit.simulation import Run, record, simulate
 
 
-def model(case: Case, args: Args, soc: str) -> Row:
+def _figures(run: Run, args: Args, outputs: Sequence[Tensor]) -> Row:
     """The floor is one launch plus the unavoidable bytes at the model's memory bandwidth."""
-    with simulate(soc) as run:
-        outputs = case.run(args)
     if math.isnan(run.micros):
-        raise ValueError(f"{soc} has no cycle model, so there is no time to report")
-    row: Row = {"soc": soc, "wrong": wrong_outputs(case.errors(args, outputs))}
-    if row["wrong"]:
-        return row
+        raise ValueError(f"{run.soc} has no cycle model, so there is no time to report")
     longest = max(run.launches, key=lambda launch: launch.micros)
     least_bytes = unavoidable_bytes(args, outputs)
-    return row | {
+    return {
         "launches": len(run.launches),
         "micros": run.micros,
         "floor_micros": longest.micros - longest.core_micros + least_bytes / (longest.memory_gb_per_s * 1e3),
         "gm_bytes": sum(launch.gm_bytes for launch in run.launches),
         "unavoidable_bytes": least_bytes,
+        # The copies of strided inputs and the kernel's own part lie side by side.
         "workspace_bytes": sum(launch.workspace_bytes for launch in run.launches),
         "bottleneck": longest.bottleneck,
     }
+
+
+def model(case: Case, args: Args, soc: str) -> Row:
+    """The call's figures, with every launch and copy that it causes, if its results are right."""
+    with simulate(soc) as run:
+        outputs = case.run(args)
+    row: Row = {"soc": soc, "wrong": wrong_outputs(case.errors(args, outputs))}
+    return row if row["wrong"] else row | _figures(run, args, outputs)
+
+
+def _with_memory(arg: object) -> object:
+    if not isinstance(arg, Tensor):
+        return arg
+    storage = torch.empty(arg.untyped_storage().nbytes() // arg.element_size(), dtype=arg.dtype)
+    # Integers are counts, and a kernel may branch on them.
+    storage = storage if arg.is_floating_point() else storage.fill_(2)
+    return storage.as_strided(arg.shape, arg.stride(), arg.storage_offset())
+
+
+def model_unchecked(case: Case, shape: Shape, dtype: torch.dtype, soc: str) -> Row:
+    """The same figures some ten times sooner: no value is drawn, moved or computed."""
+    with torch.device("meta"):
+        layouts = case.arguments(shape, dtype, "meta")
+    args = tuple(map(_with_memory, layouts))
+    with record(soc, {"timing_only": 1}) as run:
+        outputs = case.run(args)
+    return {"soc": soc, **_figures(run, args, outputs)}
