@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kMostSmallCopies = 16;  // rows of the signs
-constexpr uint32_t kGatherRows = 4;       // a power of two
+constexpr uint8_t kGatherRows = 4;        // a power of two
 
 class RowLayout {
 public:
@@ -65,11 +65,11 @@ private:
     // The kernel's instructions run on to the end of a repeat, of 32-bit words where it swaps 16-bit pairs.
     static int64_t Padded(int64_t lanes) { return RoundUp64(lanes, 2 * int64_t{kRepeatFloats}); }
 
-    uint32_t Floats(int64_t count) {
-        return count > 0 ? ub_.Floats(RoundUp64(count, kRepeatFloats)) : kNoBuffer;
+    Buffer Floats(int64_t count) {
+        return count > 0 ? BufferAt(ub_.Floats(RoundUp64(count, kRepeatFloats))) : kNoBuffer;
     }
-    uint32_t Floats(int64_t count, BankHalf half) {
-        return count > 0 ? ub_.Floats(Padded(count), half) : kNoBuffer;
+    Buffer Floats(int64_t count, BankHalf half) {
+        return count > 0 ? BufferAt(ub_.Floats(Padded(count), half)) : kNoBuffer;
     }
 
     // Tiles are reduced into this, so it lies away from them.
@@ -96,7 +96,7 @@ private:
         for (const Fold* fold = folds; fold != folds + factors.foldCount; ++fold) {
             if (std::none_of(folds, fold,
                              [fold](const Fold& earlier) { return earlier.role == fold->role; })) {
-                tiling_.arrays[fold->role].staging = static_cast<uint32_t>(landed);
+                tiling_.arrays[fold->role].staging = BufferAt(landed);
                 landed += Padded(tile_.pitch) * BytesOf(tiling_.arrays[fold->role].type);
             }
         }
@@ -138,7 +138,7 @@ private:
             } else if (role == kGate && tiling_.gatePerRow) {
                 lanes = tile_.Rows() * kShortPitchStep;
             }
-            tiling_.arrays[role].staging = static_cast<uint32_t>(slotBytes);
+            tiling_.arrays[role].staging = BufferAt(slotBytes);
             slotBytes += Padded(lanes) * BytesOf(tiling_.arrays[role].type);
         }
         ring.staging = Staging{ub_.Floats(slots * slotBytes / kFloatBytes), static_cast<uint32_t>(slotBytes),
@@ -155,7 +155,7 @@ private:
             steps_.backward && !steps_.gathersTable[1] && plan.turned / 2 % (2 * kRepeatFloats) != 0;
         plan.tables[1] =
             Floats(tableRows_ * plan.tablePitch, readsSinCrosswise ? BankHalf::kHigh : BankHalf::kLow);
-        plan.signCopies = static_cast<uint32_t>(std::min(tableRows_, kMostSmallCopies));
+        plan.signCopies = static_cast<uint8_t>(std::min(tableRows_, kMostSmallCopies));
         plan.signs = Floats(plan.signCopies * int64_t{plan.tablePitch}, BankHalf::kHigh);
         plan.entries = Floats(steps_.gathersTable[1] ? tableRows_ * plan.entryPitch : 0);
         // One Gather can take several rows if no lane lies between them.
@@ -179,7 +179,7 @@ private:
             }
         }
         const int64_t copies = tiling_.rotation.folded == TableFactor::kWeight ? tableRows_ : tile_.copies;
-        tiling_.factors.copies = static_cast<uint32_t>(copies);
+        tiling_.factors.copies = static_cast<uint8_t>(copies);
         for (size_t factor = 0; factor < kFactors; ++factor) {
             if (low == (factor >= kSwappedMultiplier)) {
                 tiling_.factors.buffers[factor] =

@@ -83,15 +83,18 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
         rows.byScalars = backward && TakesScalars(tile);
         steps.key |= tile.sliced ? kKeySliced : 0;
 
-        rows.exchangeAt = workspace.Take((backward ? kRowSumArrays : kMomentArrays) * tile.tableLanes *
-                                         cut.teams * kFloatBytes);
+        // The teams exchange their row values at its start.
+        workspace.Take((backward ? kRowSumArrays : kMomentArrays) * tile.tableLanes * cut.teams *
+                       kFloatBytes);
         for (size_t sum = 0; sum < kColumnSums; ++sum) {
             sums.workspaceAt[sum] =
                 workspace.Take(steps.sums[sum] ? cut.parts * cut.groups * cut.width * kFloatBytes : 0);
         }
-        for (RowArray& array : rows.arrays) {
-            const int64_t elements = (array.streamed ? problem.Rows() : 1) * problem.width;
-            array.workspaceAt = workspace.Take(array.inWorkspace ? elements * BytesOf(array.type) : 0);
+        for (const RowArray& array : rows.arrays) {
+            if (array.workspace > 0) {
+                const int64_t elements = (array.streamed ? problem.Rows() : 1) * problem.width;
+                rows.workspaceAt[array.workspace - 1] = workspace.Take(elements * BytesOf(array.type));
+            }
         }
     } else {
         PlanNoTiles(problem, steps);

@@ -21,8 +21,14 @@ public:
         for (size_t role = 0; role < kRoles; ++role) {
             tiling_.arrays[role].type = problem.operands[role].type;
         }
-        for (size_t role = 0; role < kStridedRoles; ++role) {
-            std::copy_n(problem.operands[role].strides.begin(), kRowAxes, tiling_.strides[role]);
+        uint8_t sets = 1;
+        for (size_t role = 0; role <= kSin; ++role) {
+            if (Present(tiling_.arrays[role].type)) {
+                Require(sets < kStrideSets,
+                        "the row kernel's steps have more strided operands than its tiling holds");
+                std::copy_n(problem.operands[role].strides.begin(), kRowAxes, tiling_.strides[sets]);
+                tiling_.arrays[role].strides = sets++;
+            }
         }
         tiling_.epsilon = problem.epsilon;
         tiling_.scaleOffset = problem.scaleOffset;
@@ -126,7 +132,7 @@ private:
             return false;
         }
         if (problem_.operands[role].elements != problem_.Rows() * problem_.width) {
-            tiling_.arrays[role].inWorkspace = true;
+            MoveToWorkspace(role);
             tiling_.arrays[role].type = ElementType::kFloat32;
         }
         return true;
@@ -141,8 +147,16 @@ private:
         Require(plan.foldCount < kMaxFolds, "the row kernel's steps have more folds than its tiling holds");
         plan.folds[plan.foldCount++] = Fold{role, factor, steps_.factors[factor] ? op : FoldOp::kSet};
         steps_.factors[factor] = true;
-        tiling_.arrays[role].inWorkspace = problem_.period > 0;
+        if (problem_.period > 0) {
+            MoveToWorkspace(role);
+        }
         return true;
+    }
+
+    void MoveToWorkspace(Role role) {
+        Require(inWorkspace_ < kWorkspaceArrays,
+                "the row kernel's steps have more workspace arrays than its tiling holds");
+        tiling_.arrays[role].workspace = ++inWorkspace_;
     }
 
     void Gate(Ring& ring) {
@@ -185,10 +199,10 @@ private:
         Stream(ring, kCos);
         Stream(ring, kSin);
         RotationPlan& plan = tiling_.rotation;
-        const auto narrow = [](int64_t value) { return static_cast<uint32_t>(value); };
+        const auto narrow = [](int64_t value) { return static_cast<uint16_t>(value); };
         plan.headWidth = narrow(given.headWidth);
         plan.turned = narrow(given.turned);
-        plan.entryStride = narrow(given.entryStride);
+        plan.entryStride = static_cast<uint8_t>(given.entryStride);
         plan.span = narrow((given.entries - 1) * given.entryStride + 1);
         plan.interleaved = given.interleaved;
         plan.entryPerPair = given.entries != given.turned;
@@ -198,10 +212,10 @@ private:
                                 ? given.headStrides[0] != 0 || given.headStrides[1] != 0
                                 : problem_.Varies(kCos, kRowAxes - 1) || problem_.Varies(kSin, kRowAxes - 1);
         const bool packsHeads = given.acrossHeads && plan.headWidth % kShortPitchStep == 0;
-        plan.tablePitch = packsHeads ? plan.headWidth : PitchFor(plan.headWidth);
+        plan.tablePitch = packsHeads ? plan.headWidth : narrow(PitchFor(given.headWidth));
 
         const bool spreadsEntries = plan.entryPerPair || plan.entryStride != 1;
-        plan.entryPitch = spreadsEntries ? RoundUp(plan.span, kShortPitchStep) : plan.tablePitch;
+        plan.entryPitch = spreadsEntries ? narrow(RoundUp64(plan.span, kShortPitchStep)) : plan.tablePitch;
         if (given.interleaved) {
             plan.pairing = IsFloat32(rotated) ? Pairing::kGatherPairs : Pairing::kSwapWords;
         } else {
@@ -227,6 +241,7 @@ private:
     const RowProblem& problem_;
     RowSteps steps_;
     RowTiling& tiling_;
+    uint8_t inWorkspace_ = 0;
 };
 
 double BytesIn(const RowTiling& tiling, const Ring& ring) {

@@ -20,6 +20,10 @@ struct RowSteps {
     bool Streams(Role role) const { return tiling.arrays[role].streamed; }
 };
 
+inline Buffer BufferAt(int64_t bytes) {
+    return static_cast<Buffer>(bytes / kBlockBytes);
+}
+
 RowSteps ChooseSteps(const RowProblem& problem, bool backward);
 
 KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps);

@@ -39,7 +39,7 @@ private:
     void Add(Role gradient, const SumTerm& ofColumnSums) {
         const RowPartition& cut = tiling_.rows.partition;
         const RowArray& array = tiling_.rows.arrays[gradient];
-        if (!problem_.Has(gradient) || (array.streamed && !array.inWorkspace && cut.groups > 0)) {
+        if (!problem_.Has(gradient) || (array.streamed && array.workspace == 0 && cut.groups > 0)) {
             return;
         }
         SumJob& job = plan_.jobs[plan_.jobCount++];
@@ -51,7 +51,8 @@ private:
             return;
         }
         job.keepsColumns = gradient != kGradGate || !problem_.gatePerRow;
-        job.terms[job.termCount++] = array.streamed ? SumTerm{array.workspaceAt, kNoRole} : ofColumnSums;
+        job.terms[job.termCount++] =
+            array.streamed ? SumTerm{tiling_.rows.workspaceAt[array.workspace - 1], kNoRole} : ofColumnSums;
         job.axes = static_cast<uint8_t>(array.streamed ? kRowAxes : steps_.groupAxes);
         // Where the parameters repeat along a row, each period of the row counts as one more part.
         job.width = problem_.period > 0 ? problem_.period : problem_.width;
@@ -79,9 +80,9 @@ private:
         const int64_t pitch = std::max<int64_t>(PitchFor(columns), kRepeatFloats);
         const int64_t rows = std::min({keepsLast ? CeilDiv64(keptRows, cores) : lastSize, lastSize,
                                        kTileLanes / pitch, kLandingLanes / parts / pitch});
-        job.tileColumns = static_cast<uint32_t>(columns);
-        job.tileRows = static_cast<uint32_t>(rows);
-        job.tileParts = static_cast<uint32_t>(kLandingLanes / (rows * pitch));
+        job.tileColumns = static_cast<uint16_t>(columns);
+        job.tileRows = static_cast<uint16_t>(rows);
+        job.tileParts = static_cast<uint16_t>(kLandingLanes / (rows * pitch));
         job.pieces = (job.keepsColumns ? CeilDiv64(job.width, columns) : 1) *
                      (keepsLast ? keptRows / lastSize * CeilDiv64(lastSize, rows) : keptRows);
     }
@@ -98,10 +99,10 @@ uint64_t PlanParameterSums(const RowProblem& problem, const RowSteps& steps, Row
     JobList(problem, steps, tiling).Fill();
     UbAllocator ub;
     SumPlan& plan = tiling.gradients;
-    plan.landing = ub.Floats(kLandingLanes, BankHalf::kLow);
-    plan.total = ub.Floats(kTileLanes, BankHalf::kHigh);
-    plan.factor = ub.Floats(kTileLanes, BankHalf::kHigh);
-    plan.staging = ub.Floats(kTileLanes);
+    plan.landing = BufferAt(ub.Floats(kLandingLanes, BankHalf::kLow));
+    plan.total = BufferAt(ub.Floats(kTileLanes, BankHalf::kHigh));
+    plan.factor = BufferAt(ub.Floats(kTileLanes, BankHalf::kHigh));
+    plan.staging = BufferAt(ub.Floats(kTileLanes));
     return ub.Bytes();
 }
 

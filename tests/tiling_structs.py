@@ -12,6 +12,7 @@ SCALARS = {
     "float": ctypes.c_float,
     "int64_t": ctypes.c_int64,
     "uint32_t": ctypes.c_uint32,
+    "uint16_t": ctypes.c_uint16,
     "uint8_t": ctypes.c_uint8,
 }
 
@@ -25,8 +26,8 @@ def _headers():
 def _ctype(name):
     if name in SCALARS:
         return SCALARS[name]
-    if enum := re.search(rf"enum (?:class )?{name} : (\w+)", _headers()):
-        return SCALARS[enum[1]]
+    if alias := re.search(rf"(?:enum (?:class )?{name} :|using {name} =) (\w+)", _headers()):
+        return SCALARS[alias[1]]
     fields = []
     body = re.search(rf"struct {name} {{(.*?)}};", _headers(), re.DOTALL)[1]
     for kind, field, bounds in re.findall(r"(\w+) (\w+)((?:\[\w+\])*);", body):

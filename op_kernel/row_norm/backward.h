@@ -19,11 +19,8 @@ public:
 
     __aicore__ inline void Prepare() const { store_.Prepare(true); }
 
-    // All that it loads shares one round trip.
+    // The statistics and the held operands share one round trip.
     __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
-        if (columns) {
-            sums_.Clear<Key::kSliced>(visit);
-        }
         Fence<HardEvent::V_MTE2>();
         if constexpr (Key::kNormalises) {
             if (band) {
@@ -33,9 +30,6 @@ public:
         if (columns) {
             bench_.RequestFactors(visit);
         }
-        if constexpr (Key::kSliced) {
-            sums_.RequestEarlierSums(visit);
-        }
         Fence<HardEvent::MTE2_V>();
         if constexpr (Key::kNormalises) {
             if (band) {
@@ -44,6 +38,7 @@ public:
         }
         if (columns) {
             bench_.BuildFactors(visit.tile.pitch);
+            sums_.Open<Key::kSliced>(visit);
         }
     }
 

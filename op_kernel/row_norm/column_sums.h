@@ -19,8 +19,9 @@ public:
         }
     }
 
+    // A slice carries on from the unit's earlier bands, so that the workspace does not grow with its rows.
     template <bool kSliced>
-    __aicore__ inline void Clear(const Visit& visit) const {
+    __aicore__ inline void Open(const Visit& visit) const {
         // The last sums were copied out straight from these buffers.
         Fence<HardEvent::MTE3_V>();
         for (uint32_t sum = 0; sum < kColumnSums; ++sum) {
@@ -28,14 +29,14 @@ public:
                 Vector(sum).Clear(visit.tile.pitch);
             }
         }
-    }
-
-    // A slice carries on from the unit's earlier bands, so that the workspace does not grow with its rows.
-    __aicore__ inline void RequestEarlierSums(const Visit& visit) const {
-        for (uint32_t sum = 0; visit.band.begin != visit.unitRows.begin && sum < kColumnSums; ++sum) {
-            if (Runs<true>(sum, visit)) {
-                Partials(sum).CopyIn(Vector(sum).FirstRow(), Place(visit));
+        if (kSliced && visit.band.begin != visit.unitRows.begin) {
+            Fence<HardEvent::V_MTE2>();
+            for (uint32_t sum = 0; sum < kColumnSums; ++sum) {
+                if (Runs<kSliced>(sum, visit)) {
+                    Partials(sum).CopyIn(Vector(sum).FirstRow(), Place(visit));
+                }
             }
+            Fence<HardEvent::MTE2_V>();
         }
     }
 

@@ -88,7 +88,7 @@ private:
 __aicore__ inline void ZeroStatistics(const RowTiling& tiling, const Operands& operands,
                                       const UnifiedBuffer& ub) {
     const RowPartition& cut = tiling.partition;
-    const Floats zeros = ub.FloatsAt(tiling.rowValues.rstd);
+    const Floats zeros = ub.FloatsAt(0);
     Fill(zeros, 0.0F, cut.bandRows);
     Fence<HardEvent::V_MTE3>();
     for (uint32_t role = tiling.centrings > 0 ? kMean : kSpread; role <= kSpread; ++role) {

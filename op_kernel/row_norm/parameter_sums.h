@@ -75,8 +75,8 @@ private:
     }
 
     __aicore__ inline void SumPiece(const SumJob& job, int64_t piece) const {
-        const Floats total = ub_.FloatsAt(plan_.total);
-        const uint32_t totalPitch = job.keepsColumns ? PitchFor(job.tileColumns) : kRepeatFloats;
+        const Floats total = ub_.FloatsAt(plan_.total * kBlockBytes);
+        const uint32_t totalPitch = job.keepsColumns ? PitchFor<uint32_t>(job.tileColumns) : kRepeatFloats;
         Fill(total, 0.0F, job.tileRows * totalPitch);
         Place place{};
         for (int64_t step = 0;; ++step) {
@@ -100,7 +100,7 @@ private:
                        totalPitch});
             return;
         }
-        const Floats sums = ub_.FloatsAt(plan_.factor);
+        const Floats sums = ub_.FloatsAt(plan_.factor * kBlockBytes);
         AscendC::WholeReduceSum(sums, total, static_cast<int32_t>(kRepeatFloats), static_cast<int32_t>(rows),
                                 1, 1, kBlockFloats);
         AscendC::PipeBarrier<PIPE_V>();
@@ -109,11 +109,11 @@ private:
 
     __aicore__ inline void AddTerm(const SumJob& job, const SumTerm& term, const Place& place,
                                    int64_t part) const {
-        const Floats terms = ub_.FloatsAt(plan_.landing);
-        const Bytes staging = ub_.BytesAt(plan_.staging);
+        const Floats terms = ub_.FloatsAt(plan_.landing * kBlockBytes);
+        const Bytes staging = ub_.BytesAt(plan_.staging * kBlockBytes);
         const auto parts = static_cast<uint32_t>(Smaller<int64_t>(job.tileParts, job.parts - part));
         const Tile tile{(part * place.partRows + place.row) * job.width + place.column, job.width, place.rows,
-                        place.columns, PitchFor(job.tileColumns)};
+                        place.columns, PitchFor<uint32_t>(job.tileColumns)};
         const bool multiplies = term.factor != kNoRole;
         Fence<HardEvent::V_MTE2>();
         for (uint32_t copy = 0; copy < (multiplies ? 2 : 1); ++copy) {
@@ -129,14 +129,14 @@ private:
         Fence<HardEvent::MTE2_V>();
         FoldRows<Op::kAdd>(terms, parts, Lanes(tile));
         if (multiplies) {
-            const Floats factor = ub_.FloatsAt(plan_.factor);
+            const Floats factor = ub_.FloatsAt(plan_.factor * kBlockBytes);
             operands_.Converter(term.factor).Widen(factor, staging, RepeatsOver(tile));
             if (term.factor == kScale) {
                 Offset(factor, factor, rows_.scaleOffset, RepeatsOver(tile));
             }
             Update<Op::kMul>(terms, factor, RepeatsOver(tile));
         }
-        const Floats total = ub_.FloatsAt(plan_.total);
+        const Floats total = ub_.FloatsAt(plan_.total * kBlockBytes);
         if (job.keepsColumns) {
             // By count: whole repeats would run on into the sums of rows that a short tile lacks.
             Update<Op::kAdd>(total, terms, Lanes(tile));
@@ -156,7 +156,7 @@ private:
         if (!gradient.HasMemory()) {
             return;
         }
-        const Bytes staging = ub_.BytesAt(plan_.staging);
+        const Bytes staging = ub_.BytesAt(plan_.staging * kBlockBytes);
         gradient.Narrow(staging, sums, RepeatsOver(tile));
         Fence<HardEvent::V_MTE3>();
         gradient.CopyOut(staging, tile);

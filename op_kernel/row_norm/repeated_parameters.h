@@ -15,7 +15,7 @@ __aicore__ inline void RepeatParameters(const RowTiling& tiling, const Operands&
     const Bytes buffer = ub.BytesAt(0);
     for (uint32_t index = kWeight; index <= kBias; ++index) {
         const auto role = static_cast<Role>(index);
-        for (uint32_t column = 0; tiling.arrays[role].inWorkspace && column < tiling.period;
+        for (uint32_t column = 0; tiling.arrays[role].workspace > 0 && column < tiling.period;
              column += kRepeatedColumns) {
             const uint32_t columns = Smaller(kRepeatedColumns, tiling.period - column);
             operands.Own(role, tiling.arrays[role].type).CopyIn(buffer, RowTile(column, columns));

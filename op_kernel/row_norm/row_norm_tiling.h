@@ -25,8 +25,8 @@ enum Role : uint8_t {
     kScale,
     kShift,
     kCos,
-    kSin,
-    kWeight,  // the last to have strides. They are 0, and serve for the later ones too
+    kSin,  // the last that may be strided
+    kWeight,
     kBias,
     kMean,
     kSpread,  // rstd, or the variance
@@ -41,12 +41,14 @@ enum Role : uint8_t {
     kGradBias,
     kNoRole,
 };
-constexpr uint32_t kStridedRoles = 10;
 constexpr uint32_t kRoles = 22;
-static_assert(kStridedRoles == kWeight + 1 && kRoles == kNoRole);
+static_assert(kRoles == kNoRole);
 
-// The offset of a buffer that the plan leaves out. It is far outside the Unified Buffer, so a use faults.
-constexpr uint32_t kNoBuffer = 1U << 30;
+// Every core copies the tiling data before it starts, at about a microsecond for 1.3 KB. So a buffer is named
+// by the block of the Unified Buffer where it starts. One that the plan leaves out is far outside, so a use
+// faults.
+using Buffer = uint16_t;
+constexpr Buffer kNoBuffer = UINT16_MAX;
 
 // Places in the workspace count in steps of this many bytes.
 constexpr int64_t kWorkspaceStep = 512;
@@ -91,12 +93,14 @@ struct RowPartition {
 
 // An operand is streamed tile by tile through a ring, or held: read once for all the rows of a group.
 struct RowArray {
-    uint32_t staging;  // where a tile lies within its ring's slot, or where a held row lands
-    uint32_t workspaceAt;
+    Buffer staging;     // where a tile lies within its ring's slot, or where a held row lands
+    uint8_t strides;    // an index into RowTiling::strides. Those at 0 are all 0
+    uint8_t workspace;  // from 1, an index into RowTiling::workspaceAt: there, in place of its own memory
     ElementType type;
     bool streamed;
-    bool inWorkspace;  // in place of the operand's own memory
 };
+constexpr uint32_t kStrideSets = 7;
+constexpr uint32_t kWorkspaceArrays = 3;
 
 // Streams that share their staging slots' flags, so that the number of events does not grow with them.
 constexpr uint32_t kMaxRingStreams = 4;
@@ -120,23 +124,23 @@ struct Fold {
 constexpr uint32_t kMaxFolds = 6;
 
 struct ColumnFactorPlan {
-    uint32_t buffers[kFactors];
-    uint32_t copies;  // rows of each; see ColumnVector
-    uint32_t foldCount;
+    Buffer buffers[kFactors];
+    uint8_t copies;  // rows of each; see ColumnVector
+    uint8_t foldCount;
     Fold folds[kMaxFolds];
 };
 
 // Arrays with one value for each row of a band, but for the last two, which are for each row of a tile.
 struct RowValues {
-    uint32_t mean;  // backward
-    uint32_t rstd;
-    uint32_t sums;       // forward: of x, then of x less its mean. Backward: see NormGrad
-    uint32_t sliceSums;  // backward: the same, of the present slice
-    uint32_t moments;    // forward: see Moments
-    uint32_t sliceMoments;
-    uint32_t table;  // of a team's exchange. It overlays buffers that are idle between the passes
-    uint32_t widths;
-    uint32_t spare;
+    Buffer mean;  // backward
+    Buffer rstd;
+    Buffer sums;       // forward: of x, then of x less its mean. Backward: see NormGrad
+    Buffer sliceSums;  // backward: the same, of the present slice
+    Buffer moments;    // forward: see Moments
+    Buffer sliceMoments;
+    Buffer table;  // of a team's exchange. It overlays buffers that are idle between the passes
+    Buffer widths;
+    Buffer spare;
 };
 constexpr uint32_t kMomentArrays = 4;
 constexpr uint32_t kRowSumArrays = 2;
@@ -155,20 +159,20 @@ constexpr uint32_t kOffsetScratchRows = 3;  // of RotationPlan::spare
 
 struct RotationPlan {
     int64_t headStrides[2];  // of cos and sin, where a row is many heads
-    uint32_t headWidth;
-    uint32_t turned;  // channels
-    uint32_t span;    // elements from a table row's first entry to its last
-    uint32_t entryStride;
-    uint32_t entryPitch;  // of table rows as they are loaded
-    uint32_t tablePitch;  // and with an entry for each channel
-    uint32_t entries;
-    uint32_t tables[2];   // cos, sin
-    uint32_t offsets[2];  // Gather's, from entries to channels. kNoBuffer where the two are alike
-    uint32_t partners;    // Gather's, from each channel to the other of its pair
-    uint32_t gatherRows;  // that each array of offsets covers
-    uint32_t signs;
-    uint32_t signCopies;
-    uint32_t spare;
+    uint16_t headWidth;
+    uint16_t turned;  // channels
+    uint16_t span;    // elements from a table row's first entry to its last
+    uint8_t entryStride;
+    uint16_t entryPitch;  // of table rows as they are loaded
+    uint16_t tablePitch;  // and with an entry for each channel
+    Buffer entries;
+    Buffer tables[2];    // cos, sin
+    Buffer offsets[2];   // Gather's, from entries to channels. kNoBuffer where the two are alike
+    Buffer partners;     // Gather's, from each channel to the other of its pair
+    uint8_t gatherRows;  // that each array of offsets covers
+    Buffer signs;
+    uint8_t signCopies;
+    Buffer spare;
     Pairing pairing;
     TableFactor folded;
     bool interleaved;
@@ -179,7 +183,7 @@ struct RotationPlan {
 
 struct RowTiling {
     RowPartition partition;
-    int64_t strides[kStridedRoles][kRowAxes];
+    int64_t strides[kStrideSets][kRowAxes];
     RotationPlan rotation;
     RowArray arrays[kRoles];
     // The early rings serve the start of a tile's work, and the late ones its end.
@@ -188,16 +192,16 @@ struct RowTiling {
     Ring earlyOut;
     Ring lateOut;
     // Float32 tiles.
-    uint32_t values;
-    uint32_t spare;
-    uint32_t product;
-    uint32_t modulation;
-    uint32_t scaleTerm;
+    Buffer values;
+    Buffer spare;
+    Buffer product;
+    Buffer modulation;
+    Buffer scaleTerm;
     ColumnFactorPlan factors;
     RowValues rowValues;
     RowScratch scratch;
     uint32_t totalBytes;
-    uint32_t exchangeAt;
+    uint32_t workspaceAt[kWorkspaceArrays];
     uint32_t period;  // of a weight and bias that repeat along the row, or 0
     float epsilon;
     float scaleOffset;
@@ -218,7 +222,7 @@ enum ColumnSum : uint8_t {
 constexpr uint32_t kColumnSums = 4;
 
 struct ColumnSumPlan {
-    uint32_t buffers[kColumnSums];
+    Buffer buffers[kColumnSums];
     uint32_t workspaceAt[kColumnSums];  // of [part][group][column]
     uint32_t copies;
 };
@@ -236,9 +240,9 @@ struct SumJob {
     int64_t width;
     int64_t pieces;  // tiles of the gradient; the cores take them in turn
     SumTerm terms[kMaxSumTerms];
-    uint32_t tileParts;
-    uint32_t tileRows;  // along the last of its axes
-    uint32_t tileColumns;
+    uint16_t tileParts;
+    uint16_t tileRows;  // along the last of its axes
+    uint16_t tileColumns;
     uint8_t termCount;
     uint8_t axes;      // the first so many of the partition's
     uint8_t keptAxes;  // a bit for each
@@ -251,10 +255,10 @@ constexpr uint32_t kMaxSumJobs = 5;
 struct SumPlan {
     SumJob jobs[kMaxSumJobs];
     uint32_t jobCount;
-    uint32_t landing;
-    uint32_t total;
-    uint32_t factor;
-    uint32_t staging;
+    Buffer landing;
+    Buffer total;
+    Buffer factor;
+    Buffer staging;
 };
 
 struct RowGradTiling {

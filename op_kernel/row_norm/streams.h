@@ -25,7 +25,8 @@ public:
 
     __aicore__ inline GlobalArray operator[](Role role) const {
         const RowArray& array = tiling_.arrays[role];
-        return array.inWorkspace ? Workspace(array.workspaceAt, array.type) : Own(role, array.type);
+        return array.workspace > 0 ? Workspace(tiling_.workspaceAt[array.workspace - 1], array.type)
+                                   : Own(role, array.type);
     }
 
     __aicore__ inline GlobalArray Own(Role role, ElementType type) const {
@@ -42,7 +43,7 @@ public:
     }
 
     __aicore__ inline const RowAxisValues& Strides(Role role) const {
-        return tiling_.strides[Smaller<uint32_t>(role, kStridedRoles - 1)];
+        return tiling_.strides[tiling_.arrays[role].strides];
     }
 
     __aicore__ inline int64_t RowOffset(Role role, const RowAxisValues& index) const {
@@ -51,7 +52,9 @@ public:
         return index[0] * strides[0] + index[1] * strides[1] + index[2] * strides[2] + index[3] * strides[3];
     }
 
-    __aicore__ inline uint32_t StagingOf(Role role) const { return tiling_.arrays[role].staging; }
+    __aicore__ inline uint32_t StagingOf(Role role) const {
+        return tiling_.arrays[role].staging * kBlockBytes;
+    }
 
 private:
     const RowTiling& tiling_;

@@ -20,7 +20,7 @@ public:
           lateOut(plan.lateOut, given, ub),
           ub_(ub) {}
 
-    __aicore__ inline Floats At(uint32_t offset) const { return ub_.FloatsAt(offset); }
+    __aicore__ inline Floats At(Buffer buffer) const { return ub_.FloatsAt(buffer * kBlockBytes); }
     __aicore__ inline Floats Values() const { return At(tiling.values); }
     __aicore__ inline Floats Spare() const { return At(tiling.spare); }
     __aicore__ inline Floats Product() const { return At(tiling.product); }
@@ -91,7 +91,7 @@ public:
     // table, as [array][core of the team][lane]. Every core of the launch must call this.
     __aicore__ inline Floats Exchange(const Floats& own, uint32_t arrays) const {
         const RowPartition& cut = tiling.partition;
-        const GlobalArray workspace = operands.Workspace(tiling.exchangeAt);
+        const GlobalArray workspace = operands.Workspace(0);
         const Floats table = At(tiling.rowValues.table);
         const int64_t member = AscendC::GetBlockIdx() % cut.teamCores;
         const int64_t tableAt = (AscendC::GetBlockIdx() - member) * arrays * cut.bandLanes;

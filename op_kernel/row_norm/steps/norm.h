@@ -121,8 +121,8 @@ public:
 
 private:
     __aicore__ inline uint32_t BandLanes() const { return tiling_.partition.bandLanes; }
-    __aicore__ inline Moments MomentsAt(uint32_t offset) const {
-        return Moments(bench_.At(offset), BandLanes());
+    __aicore__ inline Moments MomentsAt(Buffer buffer) const {
+        return Moments(bench_.At(buffer), BandLanes());
     }
     __aicore__ inline Floats Means() const { return bench_.At(at_.moments)[BandLanes()]; }
 

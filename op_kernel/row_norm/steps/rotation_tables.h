@@ -85,7 +85,7 @@ public:
 
     // Builds the signs and Gather's offsets, with float32 arithmetic on the channel numbers.
     __aicore__ inline void Prepare(bool backward) const {
-        const Repeats all = RepeatsOver(plan_.tablePitch);
+        const Repeats all = RepeatsOver(uint32_t{plan_.tablePitch});
         const uint32_t pairs = plan_.turned / 2;
         const Floats signs = Signs().FirstRow();
         Fill(signs, 1.0F, all.count * kRepeatFloats);
@@ -132,12 +132,12 @@ public:
     }
 
     // dst[row, i] = the element of src[row, :] at the i-th of the byte offsets, for each turned channel.
-    __aicore__ inline void GatherRows(const Floats& dst, const Floats& src, uint32_t srcPitch,
-                                      uint32_t offsets, uint32_t rows) const {
+    __aicore__ inline void GatherRows(const Floats& dst, const Floats& src, uint32_t srcPitch, Buffer offsets,
+                                      uint32_t rows) const {
         for (uint32_t row = 0; row < rows; row += plan_.gatherRows) {
             AscendC::Gather(dst[row * plan_.tablePitch], src[row * srcPitch],
                             bench_.At(offsets).ReinterpretCast<uint32_t>(), 0,
-                            Smaller(plan_.gatherRows, rows - row) * plan_.turned);
+                            Smaller<uint32_t>(plan_.gatherRows, rows - row) * plan_.turned);
         }
         AscendC::PipeBarrier<PIPE_V>();
     }
@@ -164,7 +164,7 @@ private:
         Offset(pairs, pairs, -distance, all);
         Scale(pairs, pairs, plan_.interleaved ? 0.25F : 0.5F, all);
 
-        const uint32_t targets[] = {plan_.offsets[kCosTable], plan_.offsets[kSinTable], plan_.partners};
+        const Buffer targets[] = {plan_.offsets[kCosTable], plan_.offsets[kSinTable], plan_.partners};
         for (uint32_t index = 0; index <= kSinTable + 1; ++index) {
             if (targets[index] == kNoBuffer) {
                 continue;
