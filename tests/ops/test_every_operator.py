@@ -1,5 +1,6 @@
 """Rules that hold for each row of the table of cases, and so for each operator."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import normkit
 from normkit.cases import CASES, select_cases
+from normkit.cases.case import as_leaf
 from normkit.ops import OPERATORS
 from support import assert_errors_pass, same_bits
 
@@ -64,12 +66,15 @@ def test_layout_does_not_change_the_result(case, backend):
 @pytest.mark.parametrize("case", FIRST_CASES, ids=by_name)
 def test_opcheck(case, backend):
     args = small_arguments(case)
-    for tensor in tensors_of(args):
-        tensor.requires_grad_(tensor.is_floating_point())
-    # Tracing sees only the fake kernel, so one backend is enough for that slow check.
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    checks += ["test_aot_dispatch_dynamic"] * (backend == "cpu")
-    assert set(torch.library.opcheck(case.operator.overload, args, test_utils=checks).values()) == {"SUCCESS"}
+    leaves = [as_leaf(a) if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
+    check = partial(torch.library.opcheck, case.operator.overload)
+    results = check(tuple(leaves), test_utils=["test_schema", "test_autograd_registration", "test_faketensor"])
+    # Tracing sees only the fake kernel, so one backend is enough for that slow check. It is slower still
+    # through a reference, so it leaves out the tables' gradients and second derivatives.
+    if backend == "cpu":
+        traced = case.trained(args) if case.operator.derivative else args
+        results |= check(traced, test_utils=["test_aot_dispatch_dynamic"])
+    assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("case", FIRST_CASES, ids=by_name)

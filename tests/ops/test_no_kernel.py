@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import onnx.reference
 import pytest
 import torch
 from torch import Tensor, nn
@@ -54,9 +53,11 @@ def saved_and_loaded(script):
 
 
 def through_onnx(model, inputs):
+    from onnx.reference import ReferenceEvaluator
+
     exported = torch.onnx.export(model.eval(), inputs, dynamo=True, verbose=False).model_proto
     assert {node.domain for node in exported.graph.node} == {""}
-    evaluator = onnx.reference.ReferenceEvaluator(exported)
+    evaluator = ReferenceEvaluator(exported)
     return lambda x, scale: torch.from_numpy(evaluator.run(None, {"x": x.numpy(), "scale": scale.numpy()})[0])
 
 
