@@ -68,7 +68,9 @@ def test_opcheck(case, backend):
     args = small_arguments(case)
     leaves = [as_leaf(a) if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
     check = partial(torch.library.opcheck, case.operator.overload)
-    results = check(tuple(leaves), test_utils=["test_schema", "test_autograd_registration", "test_faketensor"])
+    results = check(
+        tuple(leaves), test_utils=["test_schema", "test_autograd_registration", "test_faketensor"]
+    )
     # Tracing sees only the fake kernel, so one backend is enough for that slow check. It is slower still
     # through a reference, so it leaves out the tables' gradients and second derivatives.
     if backend == "cpu":

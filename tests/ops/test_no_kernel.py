@@ -101,6 +101,14 @@ def test_jagged_sequences_in_the_other_norms():
     torch.testing.assert_close(normkit.ada_layer_norm(x, scale).unbind(), expected)
 
 
+def test_float64_gets_pytorchs_own_kernels():
+    x, weight = randn(3, 8, dtype=torch.float64).requires_grad_(), randn(8, dtype=torch.float64)
+    for name, args in (("layer_norm", ([8], weight)), ("rms_norm", ([8], weight)), ("softmax", (-1,))):
+        ours, theirs = (getattr(module, name)(x, *args) for module in (normkit, functional))
+        assert torch.equal(ours, theirs)
+        assert ours.grad_fn.name() == theirs.grad_fn.name()
+
+
 def test_a_subclass_with_operators_of_its_own():
     x = torch.masked.masked_tensor(randn(2, 4), torch.tensor([[True, False, True, True]] * 2))
     with normkit.use_backend("sim"):

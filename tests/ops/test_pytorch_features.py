@@ -104,6 +104,18 @@ def test_compiles_for_a_count_of_rows_that_depends_on_data(picks):
             torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("head", [8, 2048, 1026])
+def test_compiles_for_views_of_such_rows(head):
+    def run(function, qkv, table, mask):
+        q = qkv[mask][:, :, 1].transpose(1, 2)
+        return function.gated_residual(q, function.norm_rope(q, table, table)).sum(0)
+
+    args = randn(3, 4, 3, 2, head), randn(4, head), torch.tensor([True, False, True])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(run, backend="eager", fullgraph=True)(normkit, *args)
+    torch.testing.assert_close(compiled, run(FORMULAS, *args))
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_dynamo_stays_out_of_a_kernel_that_an_eager_fallback_calls(backend, mode):
     @torch.compiler.disable(recursive=False)

@@ -7,7 +7,7 @@ from torch.nn import functional
 import normkit
 from support import assert_differentiates_like, randn, saved_by
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("ignore:Mismatch dtype")]
 
 
 def assert_drop_in(x, shape, weight=None):
@@ -15,6 +15,7 @@ def assert_drop_in(x, shape, weight=None):
         lambda x, weight: normkit.rms_norm(x, shape, weight, 1e-2),
         lambda x, weight: functional.rms_norm(x, shape, weight, 1e-2),
         (x, weight),
+        out_dtype=functional.rms_norm(x, shape, weight).dtype,
     )
 
 

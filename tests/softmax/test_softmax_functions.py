@@ -117,6 +117,9 @@ def test_second_derivatives_through_the_kernels(backend):
 
 
 def test_float64_passes_gradgradcheck():
+    def chain(x):
+        return ops.log_softmax_v2(ops.softmax_v2(x, [0]) * x)
+
     x = randn(3, 4, dtype=torch.float64).requires_grad_()
     assert torch.autograd.gradcheck(chain, x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(chain, x, check_fwd_over_rev=True)

@@ -13,8 +13,6 @@ from torch import Tensor, fx
 from normkit.ops import checks
 from normkit.ops.row_norm import NORMS, fits_rows, shared_shapes
 
-_FLOAT32_UNDER_AUTOCAST = {"npu": ("layer_norm", "softmax"), "cuda": ("layer_norm", "softmax")}
-
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype:
@@ -23,13 +21,12 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
-def autocast_dtype(op: str, x: Tensor) -> torch.dtype:
-    """The dtype in which PyTorch's operator of this name would take x. Autocast widens it on some devices."""
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which PyTorch's layer_norm and softmax take x. Autocast widens it on some devices."""
     if x.is_cpu or x.dtype not in (torch.float16, torch.bfloat16):
         return x.dtype
     device = x.device.type
-    widens = op in _FLOAT32_UNDER_AUTOCAST.get(device, ()) and torch.is_autocast_enabled(device)
-    return torch.float32 if widens else x.dtype
+    return torch.float32 if device in ("npu", "cuda") and torch.is_autocast_enabled(device) else x.dtype
 
 
 def over_tokens(operand: Tensor | None, rank: int) -> Tensor | None:

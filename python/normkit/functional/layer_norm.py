@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
 from normkit.native import SHORTCUTS
+from normkit.ops import checks
 from normkit.ops.row_norm import ROW_NORM
 
 
@@ -22,7 +23,7 @@ def layer_norm(
     """A drop-in for ``torch.nn.functional.layer_norm``. weight and bias may each have their own dtype."""
     # This replaces a single call of PyTorch's, so the commonest case takes the fewest steps.
     usual = not is_dynamo_compiling() and SHORTCUTS.all_plain(x) and x.shape[-1:] == normalized_shape
-    if usual and (x.is_cpu or arguments.autocast_dtype("layer_norm", x) == x.dtype):
+    if usual and (x.is_cpu or arguments.autocast_dtype(x) == x.dtype):
         run = SHORTCUTS.first_output["row_norm"]
         result: Tensor | None = run(x, None, None, None, None, weight, bias, eps, "layer", 1.0, None)
         if result is not None:
@@ -30,9 +31,13 @@ def layer_norm(
     if plain.needs_plain_pytorch(x, weight, bias):
         return plain.layer_norm(x, arguments.as_sizes(normalized_shape), weight, bias, eps)
     try:
-        widened = arguments.cast("x", x, arguments.autocast_dtype("layer_norm", x))
-        rows, *affine = arguments.as_rows(widened, normalized_shape, weight, bias)
-        out = run_on_rows(ROW_NORM, (rows, None, None, None, None), (*affine, eps), keep_order=False)[0]
+        dtype = arguments.autocast_dtype(x)
+        if plain.only_has_reference(x) and all(t is None or t.dtype == dtype for t in (weight, bias)):
+            checks.check_storage(x=x, weight=weight, bias=bias)
+            return plain.layer_norm(x, arguments.as_sizes(normalized_shape), weight, bias, eps)
+        rows, *affine = arguments.as_rows(x, normalized_shape, weight, bias)
+        others = *affine, eps, "layer", 1.0, dtype
+        out = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, keep_order=False)[0]
     except Exception:
         arguments.explain(layer_norm, locals())
         raise

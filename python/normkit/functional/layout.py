@@ -23,15 +23,15 @@ def run_on_rows(
         row_axes: How many of the last axes are not leading ones.
     """
     x = like_x[0]
-    order = _memory_order(x, row_axes) if keep_order and not x.is_contiguous() else None
+    # Asking if x is contiguous, or if shapes fit, would fail to compile where a size depends on data.
+    compiling = torch.compiler.is_compiling()
+    order = _memory_order(x, row_axes) if keep_order and (compiling or not x.is_contiguous()) else None
     if order is None and x.dim() <= MAX_ROW_RANK:
         return operator(*like_x, *others)
-    operands = {name: t for name, t in zip(operator.types, like_x, strict=False) if t is not None}
-    checks.check_storage(**operands)
-    checks.check_shape("y", operands.get("y"), x.shape, "x")
-    for name, operand in operands.items():
-        if not checks.broadcasts_to(operand.shape[:-1], x.shape[:-1]):
-            raise ValueError(f"{name} must broadcast to x {list(x.shape)}, got {list(operand.shape)}")
+    names = list(operator.types)[: len(like_x)]
+    operands = {name: t for name, t in zip(names, like_x, strict=True) if t is not None}
+    if not compiling:
+        _check_before_viewing(operands)
     if order is not None:
         operands = {name: t.permute(order) for name, t in operands.items()}
     leading = operands["x"].shape[:-row_axes]
@@ -43,15 +43,25 @@ def run_on_rows(
             output = output.view(*leading, *output.shape[-row_axes:])
         return output if order is None else output.permute([order.index(axis) for axis in range(x.dim())])
 
-    outputs = operator(*[operands.get(name) for name in list(operator.types)[: len(like_x)]], *others)
+    outputs = operator(*[operands.get(name) for name in names], *others)
     return tuple(restored(output) if output.dim() > 1 else output for output in outputs)
+
+
+def _check_before_viewing(operands: dict[str, Tensor]) -> None:
+    """The operator would refuse these in terms of the views, or miss a fault that joining two axes hides."""
+    shape = operands["x"].shape
+    checks.check_storage(**operands)
+    checks.check_shape("y", operands.get("y"), shape, "x")
+    for name, operand in operands.items():
+        if not checks.broadcasts_to(operand.shape[:-1], shape[:-1]):
+            raise ValueError(f"{name} must broadcast to x {list(shape)}, got {list(operand.shape)}")
 
 
 def _memory_order(x: Tensor, row_axes: int) -> list[int] | None:
     """x's axes with the leading ones sorted by stride, or None if they are."""
     order, strides = list(range(x.dim())), x.stride()
-    # A stride of 0 or a size of 1 says nothing about the order. Dynamo cannot sort by symbolic keys.
-    movable = [axis for axis in order[:-row_axes] if strides[axis] != 0 and x.shape[axis] != 1]
+    # A stride of 0 says nothing about the order. Dynamo cannot sort by symbolic keys.
+    movable = [axis for axis in order[:-row_axes] if strides[axis] != 0]
     for index, first in enumerate(movable):
         for second in movable[index + 1 :]:
             if strides[order[first]] < strides[order[second]]:
@@ -74,11 +84,8 @@ def _join_two_axes(operands: dict[str, Tensor], row_axes: int) -> dict[str, Tens
     for name, operand in operands.items():
         if is_half_shared(operand, axis):
             # Autograd sums the gradient over the repeats, so its terms must not be rounded yet.
-            operand = (
-                checks.widened(operand) if torch.is_grad_enabled() and operand.requires_grad else operand
-            )
-            operand = operand.expand(
-                *operand.shape[:axis], *shape[axis : axis + 2], *operand.shape[axis + 2 :]
-            )
+            trains = torch.is_grad_enabled() and operand.requires_grad
+            sizes = *operand.shape[:axis], *shape[axis : axis + 2], *operand.shape[axis + 2 :]
+            operand = (checks.widened(operand) if trains else operand).expand(sizes)
         joined[name] = operand.flatten(axis, axis + 1)
     return joined

@@ -1,6 +1,6 @@
 """normkit.norm_rope."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
 from normkit.ops import checks
-from normkit.ops.norm_rope import MAX_HEAD, NORM_ROPE, NormRope, check_tables, rotate
+from normkit.ops.norm_rope import MAX_HEAD, NORM_ROPE, check_tables, rotate
 from normkit.ops.row_norm import ROW_NORM
 
 
@@ -54,7 +54,7 @@ def norm_rope(
         tables, width = _tables_for(x, cos, sin), -1 if rotary_dim is None else rotary_dim
         others = weight, bias, eps, "none" if norm is None else norm, interleaved, width, across
         if x.dim() > 0 and x.shape[-1] > MAX_HEAD:
-            return _wide_head(NormRope._make((x, *tables, *others)))
+            return _wide_head(x, *tables, *others)
         return run_on_rows(NORM_ROPE, (x, *tables), others, keep_order=True, row_axes=2 if across else 1)[0]
     except Exception:
         arguments.explain(norm_rope, locals())
@@ -68,7 +68,7 @@ def _tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         # A float64 table would send the whole call to the reference.
         dtype = checks.compute_dtype([x])
         cos, sin = arguments.cast("cos", cos, dtype), arguments.cast("sin", sin, dtype)
-        sizes = zip(reversed(cos.shape[:-1]), reversed(sin.shape[:-1]), strict=False)
+        sizes = [(cos.shape[-axis], sin.shape[-axis]) for axis in range(2, min(cos.dim(), sin.dim()) + 1)]
         if cos.shape[-1:] == sin.shape[-1:] and all(a == b or 1 in (a, b) for a, b in sizes):
             cos, sin = torch.broadcast_tensors(cos, sin)  # type: ignore[no-untyped-call]
     for _ in range(x.dim() - cos.dim()):
@@ -76,24 +76,24 @@ def _tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return cos, sin
 
 
-def _wide_head(call: NormRope) -> Tensor:
-    """A head of more channels than the operator takes."""
-    x, cos, sin = call[:3]
-    width = x.shape[-1] if call.rotary_dim == -1 else call.rotary_dim
+def _wide_head(x: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Tensor:
+    """The operator's first result for a head of more channels than it takes."""
+    weight, bias, eps, norm, interleaved, rotary_dim, across_heads = others
+    width = x.shape[-1] if rotary_dim == -1 else rotary_dim
     checks.check_floats(x=x, cos=cos, sin=sin)
     checks.check_storage(x=x, cos=cos, sin=sin)
     check_tables("x", x, cos, sin, width)
-    if call.interleaved and width == x.shape[-1] and width % 16 == 0 and not call.across_heads:
+    if interleaved and width == x.shape[-1] and width % 16 == 0 and not across_heads:
         # No pair crosses a cut, so this is a row of narrower heads, each with tables of its own.
-        parts = (int(width) // math.gcd(int(width), 128), -1)
-        like_x = [torch.unflatten(t, -1, parts) for t in (x, cos, sin)]
-        call = call._replace(rotary_dim=-1, across_heads=call.norm != "none")
-        return run_on_rows(NORM_ROPE, like_x, call[3:], keep_order=True, row_axes=2)[0].flatten(-2)
-    if call.norm == "none":
-        checks.check_absent("without a norm", weight=call.weight, bias=call.bias)
+        head = next(size for size in (128, 64, 32, 16) if width % size == 0)
+        like_x = [torch.unflatten(t, -1, (width // head, -1)) for t in (x, cos, sin)]
+        others = weight, bias, eps, norm, True, -1, norm != "none"
+        return run_on_rows(NORM_ROPE, like_x, others, keep_order=True, row_axes=2)[0].flatten(-2)
+    if norm == "none":
+        checks.check_absent("without a norm", weight=weight, bias=bias)
         heads = checks.widened(x)
     else:
-        rows = x.flatten(-2) if call.across_heads else x
-        others = call.weight, call.bias, call.epsilon, call.norm, 1.0, checks.compute_dtype([x])
+        rows = x.flatten(-2) if across_heads else x
+        others = weight, bias, eps, norm, 1.0, checks.compute_dtype([x])
         heads = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, keep_order=False)[0]
-    return rotate(heads.view(x.shape), cos, sin, call.interleaved, width).to(x.dtype)
+    return rotate(heads.view(x.shape), cos, sin, interleaved, width).to(x.dtype)

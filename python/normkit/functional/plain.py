@@ -24,7 +24,7 @@ def needs_plain_pytorch(x: object, *others: object) -> bool:
     """Whether a call on these tensors must be made of PyTorch's own operators.
 
     That is so under ``torch.jit.trace``, ``torch.fx.symbolic_trace`` and ``torch.onnx.export``, and for
-    nested, sparse and complex tensors and subclasses that would not know our operators.
+    nested and sparse tensors and subclasses that would not know our operators.
     """
     if not torch.compiler.is_dynamo_compiling() and SHORTCUTS.all_plain(x, *others):
         return False
@@ -33,7 +33,7 @@ def needs_plain_pytorch(x: object, *others: object) -> bool:
             return True
     if not isinstance(x, Tensor):
         return False
-    return x.is_nested or x.layout != torch.strided or x.dtype.is_complex or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return x.is_nested or x.layout != torch.strided or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _is_foreign(operand: object) -> bool:
@@ -47,6 +47,13 @@ def _is_foreign(operand: object) -> bool:
         and "torch.onnx" in sys.modules
         and torch.onnx.is_in_onnx_export()
     )
+
+
+def only_has_reference(x: Tensor) -> bool:
+    """Whether the operators have no kernel for x's dtype or device, so that PyTorch's function is faster."""
+    if x.is_cpu:
+        return x.dtype == torch.float64 or x.dtype.is_complex
+    return x.device.type not in ("npu", "meta")
 
 
 def scripted_as(plain: Callable[..., Any]) -> Callable[[_Function], _Function]:

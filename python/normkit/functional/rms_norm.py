@@ -7,10 +7,11 @@ from torch import Tensor
 
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
+from normkit.ops import checks
 from normkit.ops.row_norm import ROW_NORM
 
 # PyTorch's own function has changed twice, and a drop-in follows the one that is installed.
-_EPS_OF_INPUT_DTYPE = torch.__version__ < "2.7"
+_BEFORE_2_7 = torch.__version__ < "2.7"  # The default eps was that of x's dtype, and weight promoted x.
 _KEEPS_ORDER = torch.__version__ < "2.9"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -19,13 +20,16 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def rms_norm(
     x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """A drop-in for ``torch.nn.functional.rms_norm``. weight may have its own dtype; the result has x's."""
+    """A drop-in for ``torch.nn.functional.rms_norm``. weight may have its own dtype."""
     if plain.needs_plain_pytorch(x, weight):
         return plain.rms_norm(x, arguments.as_sizes(normalized_shape), weight, eps)
     try:
-        dtype = arguments.autocast_dtype("rms_norm", x)
-        rows, row_weight = arguments.as_rows(arguments.cast("x", x, dtype), normalized_shape, weight)
-        others = row_weight, None, default_epsilon(dtype) if eps is None else eps, "rms"
+        if plain.only_has_reference(x):
+            checks.check_storage(x=x, weight=weight)
+            return plain.rms_norm(x, arguments.as_sizes(normalized_shape), weight, eps)
+        rows, row_weight = arguments.as_rows(x, normalized_shape, weight)
+        dtype = torch.promote_types(x.dtype, weight.dtype) if _BEFORE_2_7 and weight is not None else None
+        others = row_weight, None, default_epsilon(x.dtype) if eps is None else eps, "rms", 1.0, dtype
         out = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, _KEEPS_ORDER)[0]
     except Exception:
         arguments.explain(rms_norm, locals())
@@ -40,4 +44,4 @@ def rms_norm(
 
 def default_epsilon(dtype: torch.dtype) -> float:
     """What ``eps=None`` means for an x of this dtype."""
-    return torch.finfo(dtype if _EPS_OF_INPUT_DTYPE or dtype == torch.float64 else torch.float32).eps
+    return torch.finfo(dtype if _BEFORE_2_7 or dtype == torch.float64 else torch.float32).eps

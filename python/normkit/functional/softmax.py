@@ -29,7 +29,7 @@ def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
     arguments.check_type("x", x, Tensor)
     arguments.check_type("dim", dim, int)
     if dtype is None:
-        dtype = arguments.autocast_dtype("softmax", x)
+        dtype = arguments.autocast_dtype(x)
     else:
         checks.check_float_dtype("dtype", dtype)
     axis = checks.wrap_axis("dim", int(dim), max(x.dim(), 1))
@@ -37,11 +37,13 @@ def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
     operand = x if half_to_float else arguments.cast("x", x, dtype)
     checks.check_float_dtype("x", operand.dtype)
     stock = torch.softmax if operator is SOFTMAX_V2 else torch.log_softmax
-    if x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and current_backend() == "cpu":
-        # The operator would only call the same kernel, later.
+    on_cpu = (
+        x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and current_backend() == "cpu"
+    )
+    # There the operator would only call the same kernel, later.
+    if plain.only_has_reference(x) or (on_cpu and (half_to_float or not rounds_early(stock, operand, axis))):
         checks.check_storage(x=x)
-        if half_to_float or not rounds_early(stock, operand, axis):
-            return stock(operand, axis, dtype=dtype)
+        return stock(operand, axis, dtype=dtype)
     options = {"half_to_float": True} if half_to_float else {}
     if 1 <= x.dim() <= checks.MAX_RANK:
         return operator(operand, [axis], **options)[0]

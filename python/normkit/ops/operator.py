@@ -153,7 +153,8 @@ class Operator:
 
     def _allocate_to_run(self, call: Any) -> Outputs:
         outputs = self.allocate(*call)
-        checks.check_storage(**dict(zip(self.types, call[: self.input_count], strict=False)))
+        named = zip(self.types, call, strict=True)
+        checks.check_storage(**{name: value for name, value in named if isinstance(value, Tensor)})
         return outputs
 
 
