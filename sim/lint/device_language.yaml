@@ -34,6 +34,13 @@ CustomChecks:
       - BindName: it
         Level: Warning
         Message: "the device cannot cast to bfloat16_t; use ToBfloat16"
+  - Name: type-word
+    Query: |
+      match declaratorDecl(hasName("half")).bind("it")
+    Diagnostic:
+      - BindName: it
+        Level: Warning
+        Message: "some releases of the device compiler define half as a macro for a built-in type; choose another name"
   - Name: host-library
     Query: |
       let library functionDecl(anyOf(isInStdNamespace(), allOf(isExternC(), unless(isDefinition())), matchesName("^::__builtin_")), unless(hasName("__builtin_expect")))

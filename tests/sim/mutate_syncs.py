@@ -7,17 +7,18 @@ workload reaches a sync in the sources.
 """
 
 import argparse
+import math
 import re
 import sys
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from normkit.aclnn import KernelFault
-from normkit.cases import Case, select_cases
+from normkit.cases import select_cases
+from normkit.cases.case import Sampler
 from normkit.simulation import DEFAULT_SOC, record
 
 KERNELS = Path(__file__).parents[2] / "op_kernel"
@@ -37,40 +38,59 @@ SHAPES = (
 )
 
 
-class Workload(NamedTuple):
-    case: Case
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+class Ones(Sampler):
+    """No sync depends on a value, and drawing millions of them would take most of the run."""
 
-    def run(self, settings):
+    def normal(self, shape=None, dtype=None, mean=0, std=1):
+        return torch.ones(self.shape if shape is None else shape, dtype=dtype or self.dtype)
+
+
+class Workload:
+    def __init__(self, case, shape, dtype):
+        self._case = case
+        self._arguments = case.sample(Ones(shape, dtype))
+
+    def _run(self, settings):
         with record(DEFAULT_SOC, settings) as recording:
-            self.case.run(self.case.arguments(self.shape, self.dtype))
+            self._case.run(self._arguments)
         return recording.launches
 
-
-def find_syncs(workloads):
-    """For each sync, the workloads that reach it, the smallest first; and for each flag, its partners."""
-    reached, partners = defaultdict(list), defaultdict(set)
-    for workload in sorted(workloads, key=lambda workload: torch.Size(workload.shape).numel()):
-        for launch in workload.run({"list_syncs": 1}):
+    def find_syncs(self):
+        """For each sync that it reaches, the other ends of that flag."""
+        partners = defaultdict(set)
+        for launch in self._run({"list_syncs": 1, "timing_only": 1}):
             for sync in launch.syncs:
-                setter, _, waiter = sync.partition(" => ")
-                if waiter:
-                    partners[setter].add(waiter)
-                    partners[waiter].add(setter)
-                else:
-                    reached[sync].append(workload)
-    return reached, partners
+                ends = set(sync.split(" => "))
+                for end in ends:
+                    partners[end] |= ends - {end}
+        return partners
 
-
-def catch(sync, workloads, outright=False):
-    """The first report that dropping the sync brings, or None."""
-    for workload in workloads:
+    def catch(self, sync, outright=False):
+        """The report that dropping the sync brings, or None."""
         try:
-            workload.run({"drop_sync": sync, "drop_outright": int(outright)})
+            self._run({"drop_sync": sync, "drop_outright": int(outright)})
         except KernelFault as fault:
             return str(fault)
-    return None
+        return None
+
+
+def drop_each(runs):
+    """For each sync, the first report that dropping it brings, or None. A caught one is not tried again."""
+    strict, outright, tried = {}, {}, set()
+    for case, shape, dtype in sorted(runs, key=lambda run: math.prod(run[1])):
+        workload = Workload(case, shape, dtype)
+        partners = workload.find_syncs()
+        # Many cases take the same path through a kernel.
+        if (path := (shape, frozenset(partners))) in tried:
+            continue
+        tried.add(path)
+        for sync in partners:
+            if not strict.get(sync) and not outright.get(sync):
+                strict[sync] = workload.catch(sync)
+        for sync, others in partners.items():
+            if not strict[sync] and not outright.get(sync) and any(map(strict.get, others)):
+                outright[sync] = workload.catch(sync, outright=True)
+    return {sync: report or outright.get(sync) for sync, report in sorted(strict.items())}
 
 
 def unreached_lines(syncs):
@@ -86,29 +106,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="OP[/VARIANT]", help="default: every operator")
     names = parser.parse_args().cases
-    print("finding the syncs; a run over every operator takes about a quarter of an hour", file=sys.stderr)
-    reached, partners = find_syncs(
-        Workload(case, shape, dtype)
+    reports = drop_each(
+        (case, shape, dtype)
         for case in select_cases(names)
         for shape, dtype in [
             *product(case.verify_shapes, (torch.bfloat16, torch.float32)),
             *product(SHAPES, [torch.bfloat16]),
         ]
     )
-    print(f"dropping each of {len(reached)} syncs", file=sys.stderr)
-    strict = {sync: catch(sync, workloads) for sync, workloads in sorted(reached.items())}
-    missed = 0
-    for sync, report in strict.items():
-        if report is None and any(strict.get(partner) for partner in partners[sync]):
-            report = catch(sync, reached[sync], outright=True)
-        missed += report is None
+    for sync, report in reports.items():
         verdict = "NOT CAUGHT" if report is None else re.search(r": ([\w-]+) on core", report)[1]
         print(f"{verdict:<10} {sync}")
-    unreached = [] if names else list(unreached_lines(reached))
+    missed = sum(report is None for report in reports.values())
+    unreached = [] if names else list(unreached_lines(reports))
     for line in unreached:
         print(f"NOT RUN    {line}")
-    print(f"{len(reached) - missed} of {len(reached)} drops caught; {len(unreached)} syncs never ran")
-    return int(bool(missed or unreached))
+    print(f"{len(reports) - missed} of {len(reports)} drops caught; {len(unreached)} syncs never ran")
+    return int(bool(missed or unreached or not reports))
 
 
 if __name__ == "__main__":

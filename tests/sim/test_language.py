@@ -38,6 +38,7 @@ RULES = [
     ("custom-unsigned-float", "u *= 0.5F;", "i *= 0.5F;"),
     ("custom-unsigned-float", "half h = u;", "half h = i;"),
     ("custom-bfloat16-cast", "b = static_cast<bfloat16_t>(f);", "b = ToBfloat16(f); b = bfloat16_t(0);"),
+    ("custom-type-word", "int half = i / 2;", "int middle = i / 2;"),
     ("cannot convert", "f = static_cast<float>(b);", "f = ToFloat(b);"),
     ("custom-host-library", "f = expf(f);", "Exp(t, t, 1);"),
     ("custom-host-library", "f = __builtin_logf(f);", "f = likely(i > 0) ? sqrt(f) : f;"),

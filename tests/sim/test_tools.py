@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from mutate_syncs import Workload, catch, find_syncs
+from mutate_syncs import Workload
 
 from normkit.cases import select_cases
 from support import environment_with_dev_programs, run_interpreter
@@ -30,15 +30,15 @@ def test_another_op_project_builds_and_runs():
 @pytest.mark.parametrize("kind", ["SetFlag MTE2_V", "WaitFlag V_MTE3", "PipeBarrier V", "SyncAll"])
 def test_a_dropped_sync_of_each_kind_becomes_a_fault(kind):
     workload = Workload(select_cases(["ada_layer_norm_grad"])[0], (1, 96, 256), torch.bfloat16)
-    syncs = [sync for sync in find_syncs([workload])[0] if kind in sync]
-    reports = (catch(sync, [workload]) or "" for sync in syncs)
+    reports = (workload.catch(sync) or "" for sync in sorted(workload.find_syncs()) if kind in sync)
     assert any("hazard on core" in report for report in reports)
-    assert catch("no_such_file.h:1 PipeBarrier V", [workload]) is None
+    assert workload.catch("no_such_file.h:1 PipeBarrier V") is None
 
 
 def test_a_flag_that_only_primes_a_loop_is_caught_when_removed():
     workload = Workload(select_cases(["ada_layer_norm"])[0], (1, 1, 8), torch.float32)
-    reached, partners = find_syncs([workload])
-    priming = next(sync for sync in reached if "SetFlag MTE3_V" in sync and not catch(sync, [workload]))
+    partners = workload.find_syncs()
+    sets = (sync for sync in sorted(partners) if "SetFlag MTE3_V" in sync)
+    priming = next(sync for sync in sets if not workload.catch(sync))
     assert all("WaitFlag MTE3_V" in partner for partner in partners[priming])
-    assert re.search("missing (Set|Wait)Flag", catch(priming, [workload], outright=True))
+    assert re.search("missing (Set|Wait)Flag", workload.catch(priming, outright=True))
