@@ -166,7 +166,7 @@ void CopyIn(const LocalRef& dst, const GlobalRef& src, const CopyShape& shape, c
 
         const Stamp stamp = core.Issue(Pipe::kCopyIn, {target, true});
         Transfer(core, stamp, span, src.bypassL2);
-        if (core.settings.timingOnly) {
+        if (!core.settings.ChecksOrder()) {
             return;
         }
         for (int64_t burst = 0; burst < span.count; ++burst) {
@@ -175,6 +175,11 @@ void CopyIn(const LocalRef& dst, const GlobalRef& src, const CopyShape& shape, c
             const int64_t inside = std::clamp<int64_t>(memory.Bytes(span.region) - from, 0, span.bytes);
             if (inside > 0) {
                 OrderCopy(core.chip, span.region, from, inside, GlobalUse::kRead, stamp);
+            }
+            if (core.settings.timingOnly) {
+                continue;
+            }
+            if (inside > 0) {
                 std::memcpy(&core.ub.data[to], memory.Data(span.region) + from, inside);
                 memory.LoadTaint(span.region, from, from + inside, &core.ub.taint[to]);
             }
@@ -209,7 +214,7 @@ void CopyOut(const GlobalRef& dst, const LocalRef& src, const CopyShape& shape, 
 
         const Stamp stamp = core.Issue(Pipe::kCopyOut, {source, false});
         Transfer(core, stamp, span, dst.bypassL2);
-        if (core.settings.timingOnly) {
+        if (!core.settings.ChecksOrder()) {
             return;
         }
         for (int64_t burst = 0; burst < span.count; ++burst) {
@@ -218,6 +223,9 @@ void CopyOut(const GlobalRef& dst, const LocalRef& src, const CopyShape& shape, 
             uint8_t* target = memory.Data(span.region) + to;
             OrderCopy(core.chip, span.region, to, span.bytes,
                       isAtomic ? GlobalUse::kAtomic : GlobalUse::kWrite, stamp);
+            if (core.settings.timingOnly) {
+                continue;
+            }
             const Taint* taint = &core.ub.taint[from];
             if (isAtomic) {
                 static std::vector<Taint> sum;

@@ -64,7 +64,7 @@ void Core::CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access) {
 }
 
 Stamp Core::Issue(Pipe pipe, const LocalAccess* accesses, size_t count) {
-    count = settings.timingOnly && !settings.autoSync ? 0 : count;
+    count = settings.ChecksOrder() || settings.autoSync ? count : 0;
     for (const LocalAccess* access = accesses; access != accesses + count; ++access) {
         for (int other = 0; other < kPipes; ++other) {
             CheckAgainst(static_cast<Pipe>(other), pipe, *access);

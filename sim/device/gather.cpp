@@ -59,7 +59,8 @@ void RunGather(Core& core, const VectorCall& call) {
     const int64_t count = dst.ActiveBytes() / size;
     const double cycles = static_cast<double>(count) / core.settings.gather_elements_per_cycle;
     if (core.settings.timingOnly) {
-        return Issue(core, nullptr, 0, cycles);
+        const LocalAccess known[] = {{offsets, false}, {dst, true}};
+        return Issue(core, known, std::size(known), cycles);
     }
 
     static std::vector<uint8_t> spare;

@@ -87,6 +87,8 @@ struct Settings {
     bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all
 
     double LaunchNs() const { return timedAlone ? bare_launch_ns : launch_ns; }
+    // The mutation run looks for hazards even where it computes no values.
+    bool ChecksOrder() const { return !timingOnly || !droppedSync.empty(); }
 };
 
 // Reads "name=value,name=value". Throws std::invalid_argument for an unknown name or a bad value.

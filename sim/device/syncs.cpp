@@ -1,4 +1,6 @@
 // A kernel's explicit syncs, and the names by which the mutation run drops them.
+#include <cstdlib>
+
 #include "call_stack.h"
 #include "chip.h"
 #include "fault.h"
@@ -8,20 +10,31 @@ namespace {
 
 constexpr int kSyncAllFlag = 14;
 
+// Naming a flag walks the stack, so only the first and last cores do. The run reports a line that they miss.
+bool IsListing(const Core& core) {
+    return core.settings.listSyncs && (core.index == 0 || core.index + 1U == core.chip.launch.blockDim);
+}
+
+// A name starts with "file:line ". Wording one for every barrier would take most of the mutation run's time.
+bool MayName(const std::string& name, const Site& site) {
+    return !name.empty() && std::strtol(&name[name.find(':') + 1], nullptr, 10) == site.line;
+}
+
 // The current call's name in the mutation run; empty outside one. Flags are told apart by their caller
 // too, since kernels set and wait for them through one small helper.
 template <typename Detail>
 std::string NameSync(Core& core, Detail detail) {
     const std::string& dropped = core.settings.droppedSync;
-    if (!core.settings.listSyncs && dropped.empty()) {
+    const bool lists = IsListing(core);
+    if (!lists && !MayName(dropped, core.site)) {
         return {};
     }
     std::string name = Text(core.site, " ", core.call, " ", detail);
-    if (std::is_same_v<Detail, Event> && (core.settings.listSyncs || dropped.rfind(name, 0) == 0)) {
+    if (std::is_same_v<Detail, Event> && (lists || dropped.rfind(name, 0) == 0)) {
         const std::vector<std::string> callers = CallersOf(core.site);
         name += callers.empty() ? "" : " from " + callers[0];
     }
-    if (core.settings.listSyncs) {
+    if (lists) {
         core.chip.report.syncs.insert(name);
     }
     return name;
@@ -38,7 +51,7 @@ bool Orders(Core& core, Detail detail) {
 
 void UseFlag(Core& core, Event event, int64_t id, bool isWait) {
     const std::string name = NameSync(core, event);
-    if (core.settings.listSyncs) {
+    if (IsListing(core)) {
         std::string& setter = core.flagSetters[{event.source, event.target, id}];
         if (isWait) {
             core.chip.report.syncs.insert(setter + " => " + name);

@@ -44,7 +44,7 @@ CustomChecks:
   - Name: host-library
     Query: |
       let library functionDecl(anyOf(isInStdNamespace(), allOf(isExternC(), unless(isDefinition())), matchesName("^::__builtin_")), unless(hasName("__builtin_expect")))
-      match callExpr(callee(library), unless(hasAncestor(parmVarDecl()))).bind("it")
+      match callExpr(callee(library), unless(hasAncestor(parmVarDecl())), unless(hasAncestor(cxxMethodDecl(isImplicit())))).bind("it")
       match declaratorDecl(hasType(hasCanonicalType(hasDeclaration(cxxRecordDecl(isInStdNamespace()))))).bind("it")
     Diagnostic:
       - BindName: it

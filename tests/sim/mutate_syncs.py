@@ -49,6 +49,8 @@ class Workload:
     def __init__(self, case, shape, dtype):
         self._case = case
         self._arguments = case.sample(Ones(shape, dtype))
+        # Without values a Gather's source is unknown, so small workloads keep them.
+        self._is_large = math.prod(shape) > 200_000
 
     def _run(self, settings):
         with record(DEFAULT_SOC, settings) as recording:
@@ -68,7 +70,7 @@ class Workload:
     def catch(self, sync, outright=False):
         """The report that dropping the sync brings, or None."""
         try:
-            self._run({"drop_sync": sync, "drop_outright": int(outright)})
+            self._run({"drop_sync": sync, "drop_outright": int(outright), "timing_only": int(self._is_large)})
         except KernelFault as fault:
             return str(fault)
         return None

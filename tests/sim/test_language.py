@@ -44,6 +44,7 @@ RULES = [
     ("custom-host-library", "f = __builtin_logf(f);", "f = likely(i > 0) ? sqrt(f) : f;"),
     ("custom-host-library", "i = std::min(i, 1);", "i = std::is_same<half, float>::value;"),
     ("custom-host-library", "std::vector<int> v;", "int v[4];"),
+    ("custom-host-library", "__builtin_memcpy(&f, &i, 4);", "struct A { int v[4]; } a{}, c{}; a = c;"),
     ("custom-host-function", "i = OnHost(i);", "i = OnDevice(i);"),
     ("custom-run-time-support", "int* p = new int;", "int* p = &i;"),
     ("custom-run-time-support", "struct A { virtual void F(); };", "struct A { void F(); };"),
