@@ -8,7 +8,7 @@ target_link_libraries(normkit_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 function(normkit_cpu_settings target)
   target_compile_features(${target} PRIVATE cxx_std_17)
-  target_compile_options(${target} PRIVATE -O2 -fno-math-errno -ffp-contract=fast -Wall -Wextra)
+  target_compile_options(${target} PRIVATE -O2 -fopenmp-simd -fno-math-errno -ffp-contract=fast -Wall -Wextra)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
                                              VISIBILITY_INLINES_HIDDEN ON)
 endfunction()

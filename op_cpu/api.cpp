@@ -1,4 +1,8 @@
 // The C entry points, and the choice of an instruction set.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <atomic>
 #include <cstring>
 #include <exception>
@@ -8,6 +12,16 @@
 #include "operators.h"
 
 namespace normkit {
+
+#if defined(__x86_64__)
+const bool kRoundsToBfloat16 = [] {
+    unsigned features = 0;
+    unsigned unused = 0;
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) != 0 &&
+           (features & bit_AVX512BF16) != 0;
+}();
+#endif
+
 namespace {
 
 struct InstructionSet {

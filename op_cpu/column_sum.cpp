@@ -15,7 +15,7 @@ void WriteRow(Part& part, const Operand& gradient, const Rows& row, const float*
         std::fill_n(total, kBufferStep, static_cast<float>(sum));
         values = total;
     }
-    part.kernels.narrow[gradient.dtype](values, row, {1, gradient.columns, &part.lookahead});
+    part.kernels.narrow[gradient.dtype](values, row, gradient.columns);
 }
 
 }  // namespace

@@ -1,13 +1,14 @@
 // What each instruction set provides: passes over a tile of rows. Everything else is compiled once.
 #pragma once
 
-#include "lookahead.h"
 #include "normkit_cpu.h"
 
 namespace normkit {
 
 constexpr int kDtypeCount = 3;
+constexpr int64_t kLineBytes = 64;
 constexpr int64_t kMostTileRows = 64;
+constexpr int64_t kRowGroup = 4;  // Passes are fastest on a multiple of this many rows.
 
 // A `float*` below is a buffer. Passes read and write it in whole steps, so it is padded to a multiple of
 // this.
@@ -17,18 +18,26 @@ constexpr int64_t kBufferStep = 32;
 struct Rows {
     char* data;
     int64_t pitchBytes;
+    int64_t aheadBytes;  // How far on the rows of a later tile lie.
     int32_t dtype;
     bool streamed;  // Stores bypass the cache. Each row then starts and ends at a cache line's edge.
 };
 
 struct Extent {
     int64_t rows, width;
-    Lookahead* lookahead;
 };
 
-// x_hat = (x - pivot) * rstd + remainder. A float32 mean alone is too coarse for a row far from zero.
-struct Normaliser {
-    float pivot, rstd, remainder;
+// x_hat = (x - pivot) * rstd + remainder. The pivot is 0 unless the row lies far from zero.
+struct Normalisers {
+    float pivot[kMostTileRows], rstd[kMostTileRows], remainder[kMostTileRows];
+};
+
+// x_hat * multiplier + addend, which the pass that stores it works out on the way. The addend may be null.
+struct NormalisedRows {
+    Rows x;
+    const Normalisers* normalisers;
+    const float* multiplier;
+    const float* addend;
 };
 
 // total = x + gate * y. It is written to `copy` too, unless that is absent.
@@ -44,22 +53,19 @@ struct ResidualGradPass {
     float* sum;
 };
 
-// Finds each row's Normaliser, and writes those of the statistics that are present.
+// Finds the rows' Normalisers, and writes those of the statistics that are present.
 struct MeasurePass {
     Rows x, mean, rstd, variance;
     double epsilon;
-    Normaliser* normalisers;
+    Normalisers* normalisers;
 };
 
-// out = x_hat * multiplier + addend, where the addend may be null.
-struct NormalisePass {
-    Rows x, out;
-    const Normaliser* normalisers;
-    const float* multiplier;
-    const float* addend;
+struct StorePass {
+    NormalisedRows from;
+    Rows to;
 };
 
-// The gradient of both passes above; without `mean` the norm is RMS. gradX = the norm's gradient + gradTotal.
+// The gradient of NormalisedRows; without `mean` the norm is RMS. gradX = the norm's gradient + gradTotal.
 // It is also written, as float32, to `unrounded`. dy and dy * x_hat are added to the two sums.
 // gradTotal and each result may be absent.
 struct NormGradPass {
@@ -69,35 +75,50 @@ struct NormGradPass {
     float* sumDyXHat;
 };
 
-// Each row is a head. Its first `turned` channels are rotated, and the others copied. The tables are float32.
+// cos or sin, as float32.
+struct TableRows {
+    Rows rows;
+    int64_t headPitchBytes;
+};
+
+// A row is a run of heads. The first `turned` channels of each are rotated, and the others passed on.
+template <class From>
 struct RotatePass {
-    Rows from, to, cos, sin;
-    int64_t turned;
+    From from;
+    Rows to;
+    TableRows cos, sin;
+    int64_t headWidth, turned;
     bool interleaved;
     int64_t secondHalf;  // For half-split pairs, the tables' column that serves channel turned / 2.
 };
 
 template <class Arguments>
-using Pass = void (*)(const Arguments&, const Extent&);
+using Pass = void (*)(const Arguments&, Extent);
 
 struct KernelTable {
     Pass<ResidualPass> residual[kDtypeCount][kDtypeCount];          // By the dtypes of x and y.
     Pass<ResidualGradPass> residualGrad[kDtypeCount][kDtypeCount];  // Of grad and y.
     Pass<MeasurePass> measureLayer[kDtypeCount];
     Pass<MeasurePass> measureRms[kDtypeCount];
-    Pass<NormalisePass> normalise[kDtypeCount][kDtypeCount];  // Of x and out.
-    Pass<NormGradPass> normGrad[kDtypeCount][kDtypeCount];    // Of x and dy.
-    Pass<RotatePass> rotate[kDtypeCount][kDtypeCount];        // Of from and to.
-    Pass<RotatePass> rotateGrad[kDtypeCount][kDtypeCount];
+    Pass<StorePass> store[kDtypeCount][kDtypeCount];        // Of x and out.
+    Pass<NormGradPass> normGrad[kDtypeCount][kDtypeCount];  // Of x and dy.
+    Pass<NormGradPass> rmsGrad[kDtypeCount][2];  // Faster without mean and sumDy. dy is float32, or like x.
+    Pass<RotatePass<Rows>> rotate[kDtypeCount];
+    Pass<RotatePass<NormalisedRows>> rotateNormalised[kDtypeCount];
+    Pass<RotatePass<Rows>> rotateGrad[kDtypeCount];
+    Pass<RotatePass<Rows>> rotateGradToFloat[kDtypeCount];
 
     // These three work on one row. to = offset + from, and the buffer's padding becomes zero.
-    void (*widen[kDtypeCount])(const char* from, float offset, float* to, const Extent&);
-    void (*narrow[kDtypeCount])(const float* from, const Rows& to, const Extent&);
+    void (*widen[kDtypeCount])(const Rows& from, float offset, float* to, int64_t width);
+    void (*narrow[kDtypeCount])(const float* from, const Rows& to, int64_t width);
     // to = a * b + c, where a or c may be null and `to` may be any of the three.
-    void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, const Extent&);
+    void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, int64_t width);
 
     bool canStream;
 };
+
+// Whether the processor has AVX-512 BF16.
+extern const bool kRoundsToBfloat16 __attribute__((visibility("hidden")));
 
 extern const KernelTable kBaselineKernels;
 extern const KernelTable kAvx2Kernels;

@@ -68,7 +68,7 @@ public:
         return {TableOf(cos, turned, interleaved),
                 TableOf(sin, turned, interleaved),
                 {},
-                shape_.width / headWidth,
+                headWidth,
                 turned,
                 interleaved,
                 gradient};
@@ -80,7 +80,7 @@ private:
     RowShape shape_;
 };
 
-// Whether all the axes that share one operand's rows share the other's, one way or the other.
+// Whether the axes that share one operand's rows include all that share the other's.
 bool Nested(const Operand& a, const Operand& b) {
     bool onlyA = false;
     bool onlyB = false;
@@ -123,10 +123,9 @@ void RunLayerNorm(Context& context, const NkCpuTensor* tensors, const double* at
                   Operand Norm::* spread) {
     const auto& [x, gamma, beta, y, mean, spreadTensor] = Unpack<6>(tensors);
     const Binder bind(context, x, WrappedAxis(attributes[0], x));
-    Norm norm{
-        {{}, {}, bind.Trailing(gamma), 0}, bind.Trailing(beta), bind(y), bind(mean), {}, {}, attributes[2]};
+    Norm norm{{{}, {}, bind.Trailing(gamma), 0}, bind.Trailing(beta), bind(mean), {}, {}, attributes[2]};
     norm.*spread = bind(spreadTensor);
-    RunRows(context, bind.Shape(), bind(x), norm);
+    RunRows(context, bind.Shape(), bind(x), norm, Store{bind(y)});
 }
 
 // The gradient of a gamma or beta. One that repeats along the row is first summed as if it did not.
@@ -156,9 +155,9 @@ public:
             }
             values[column] = static_cast<float>(total);
         }
-        Lookahead idle;
-        context_.Kernels().narrow[folded_.dtype](values, {folded_.data, 0, folded_.dtype, false},
-                                                 {1, folded_.columns, &idle});
+
+        context_.Kernels().narrow[folded_.dtype](values, {folded_.data, 0, 0, folded_.dtype, false},
+                                                 folded_.columns);
     }
 
 private:
@@ -198,13 +197,14 @@ void RowNorm(Context& context, const NkCpuTensor* tensors, const double* attribu
     const Binder bind(context, x, x.rank - 1);
     const Residual residual{bind(y), bind(gate), bind(total)};
     const Affine affine{bind.Row(weight), bind.Row(bias), bind(scale), scaleOffset};
-    const Norm norm{affine, bind(shift), bind(out), bind(mean), bind(rstd), {}, epsilon};
-    if (!norm.out) {
+    const Norm norm{affine, bind(shift), bind(mean), bind(rstd), {}, epsilon};
+    const Store store{bind(out)};
+    if (!store.out) {
         RunRows(context, bind.Shape(), bind(x), residual);
     } else if (!residual.y) {
-        RunRows(context, bind.Shape(), bind(x), norm);
+        RunRows(context, bind.Shape(), bind(x), norm, store);
     } else {
-        RunRows(context, bind.Shape(), bind(x), residual, norm);
+        RunRows(context, bind.Shape(), bind(x), residual, norm, store);
     }
 }
 
@@ -244,8 +244,7 @@ void NormRope(Context& context, const NkCpuTensor* tensors, const double* attrib
     if (rstd.data == nullptr) {
         RunRows(context, bind.Shape(), bind(x), rotation);
     } else {
-        const Norm norm{
-            {bind.Row(weight), bind.Row(bias), {}, 0}, {}, {}, bind(mean), bind(rstd), {}, epsilon};
+        const Norm norm{{bind.Row(weight), bind.Row(bias), {}, 0}, {}, bind(mean), bind(rstd), {}, epsilon};
         RunRows(context, bind.Shape(), bind(x), norm, rotation);
     }
 }
@@ -278,7 +277,7 @@ void AdaLayerNorm(Context& context, const NkCpuTensor* tensors, const double* at
     const Binder bind(context, x, x.rank - 1);
     const Affine affine{bind.Row(weight), bind.Row(bias), bind.OverTokens(scale), scaleOffset};
     RunRows(context, bind.Shape(), bind(x),
-            Norm{affine, bind.OverTokens(shift), bind(out), bind(mean), bind(rstd), {}, epsilon});
+            Norm{affine, bind.OverTokens(shift), bind(mean), bind(rstd), {}, epsilon}, Store{bind(out)});
 }
 
 void AdaLayerNormGrad(Context& context, const NkCpuTensor* tensors, const double* attributes) {

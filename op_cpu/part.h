@@ -18,26 +18,28 @@ struct alignas(kLineBytes) Part {
     Part(Context& context, const RowGrid& grid, int64_t index)
         : context(context), kernels(context.Kernels()), grid(grid), index(index), shares(context.Memory()) {}
 
-    [[nodiscard]] Extent ExtentOf(int64_t rows) { return {rows, grid.Width(), &lookahead}; }
+    [[nodiscard]] Extent ExtentOf(int64_t rows) const { return {rows, grid.Width()}; }
 
-    // A row of float32, or null if it is not needed.
-    float* Buffer(bool needed = true) { return needed ? context.Allocate<float>(grid.Width()) : nullptr; }
+    // A row of float32, or null if it is not needed. A step may be read from any of its columns.
+    float* Buffer(bool needed = true) {
+        return needed ? context.Allocate<float>(grid.Width() + kBufferStep) : nullptr;
+    }
 
     // Where a step leaves a tile for the next step.
     Rows Scratch(int32_t dtype) {
         const int64_t pitchBytes = RoundUp(grid.Width(), kBufferStep) * ElementBytes(dtype);
-        return {context.Allocate<char>(grid.TileRows() * pitchBytes), pitchBytes, dtype, false};
+        return {context.Allocate<char>(grid.TileRows() * pitchBytes), pitchBytes, 0, dtype, false};
     }
 
-    void MultiplyAdd(const float* a, const float* b, const float* c, float* to) {
-        kernels.multiplyAdd(a, b, c, to, ExtentOf(1));
+    void MultiplyAdd(const float* a, const float* b, const float* c, float* to) const {
+        kernels.multiplyAdd(a, b, c, to, grid.Width());
     }
 
     Context& context;
     const KernelTable& kernels;
     const RowGrid& grid;
     int64_t index;
-    Lookahead lookahead;
+
     std::pmr::vector<Share> shares;
 };
 
@@ -52,16 +54,15 @@ public:
 
     // Returns whether the values are new.
     bool MoveTo(const Tile& tile) {
-        const char* row = tile.Of(operand_).data;
-        if (values_ == nullptr || (loaded_ && row == row_)) {
+        const Rows row = tile.Of(operand_);
+        if (values_ == nullptr || (loaded_ && row.data == row_)) {
             return false;
         }
         loaded_ = true;
-        row_ = row;
+        row_ = row.data;
         const int64_t width = part_.grid.Width();
         if (operand_) {
-            part_.kernels.widen[operand_.dtype](row, offset_, values_,
-                                                {1, operand_.columns, &part_.lookahead});
+            part_.kernels.widen[operand_.dtype](row, offset_, values_, operand_.columns);
         }
         if (operand_.columns < width) {
             std::fill_n(values_, RoundUp(width, kBufferStep), operand_ ? values_[0] : offset_);

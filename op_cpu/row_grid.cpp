@@ -12,8 +12,7 @@ namespace {
 // A tile of this many elements stays in L1 between its passes, and outlasts the latency of memory.
 constexpr int64_t kTileElements = 3072;
 
-// About half of L2. A part that is smaller is probably there already, and a tile that is larger would not
-// stay.
+// About half of L2. A part that is smaller is probably there already.
 constexpr int64_t kNearBytes = 512 << 10;
 
 // The last-level cache that one core can count on. Larger ones are split into slices or among tenants, and
@@ -52,10 +51,10 @@ void RowGrid::Plan(const Context& context, const RowShape& shape) {
     OrderAxes(shape);
     parts_ = context.PartsFor(rows_, width_);
 
-    // Tiles share out the innermost axis evenly. The norm's gradient is faster on pairs of rows.
-    const int64_t mostRows = std::clamp<int64_t>(kTileElements / width_, 2, kMostTileRows);
+    // Tiles share out the innermost axis evenly.
+    const int64_t mostRows = std::clamp<int64_t>(kTileElements / width_, kRowGroup, kMostTileRows);
     const int64_t tiles = (sizes_[0] + mostRows - 1) / mostRows;
-    tileRows_ = std::min(RoundUp((sizes_[0] + tiles - 1) / tiles, 2), sizes_[0]);
+    tileRows_ = std::min(RoundUp((sizes_[0] + tiles - 1) / tiles, kRowGroup), sizes_[0]);
     for (int i = 0; i < entryCount_; ++i) {
         Operand& operand = *entries_[i].operand;
         while (operand.sharedAxes < axes_ && operand.strideBytes[operand.sharedAxes] == 0) {
@@ -128,13 +127,8 @@ void RowGrid::PlanTraffic(const Context& context) {
         if ((whole || use == Use::kCachedOutput) && bytesOf(*operand) >= kHugePageBytes) {
             AdviseHugePages(operand->data, bytesOf(*operand));
         }
-        if (use != Use::kStatistic && !operand->streamed && operand->sharedAxes < axes_) {
-            fetched_[fetchedCount_++] = operand;
-        }
     }
-    if (bytes / rows_ * tileRows_ <= kNearBytes) {
-        leadTiles_ = std::max<int64_t>(kTileElements / (tileRows_ * width_), 1);
-    }
+    leadTiles_ = std::max<int64_t>(kTileElements / (tileRows_ * width_), 1);
 }
 
 int64_t RowGrid::Period(const Operand& operand) const {
@@ -146,7 +140,7 @@ int64_t RowGrid::Period(const Operand& operand) const {
 }
 
 Tile RowGrid::FirstTile(int64_t part) const {
-    Tile tile{{}, axes_, 0, FirstRow(part + 1) - FirstRow(part), 0};
+    Tile tile{{}, {}, axes_, 0, FirstRow(part + 1) - FirstRow(part), 0};
     int64_t row = FirstRow(part);
     for (int axis = 0; row > 0; ++axis) {
         tile.index[axis] = row % sizes_[axis];
@@ -170,17 +164,6 @@ void RowGrid::Next(Tile& tile) const {
         ++ended;
     }
     tile.endedAxes = ended;
-}
-
-void RowGrid::Fetch(const Tile& ahead, const Tile& tile, Lookahead& lookahead) const {
-    lookahead.Clear();
-    for (int i = 0; i < fetchedCount_ && ahead.rows > 0; ++i) {
-        const Operand& operand = *fetched_[i];
-        if (operand.sharedAxes == 0 || ahead.index[0] == 0) {
-            lookahead.Add(ahead.Of(operand).data, operand.RowBytes(), operand.strideBytes[0], ahead.rows);
-        }
-    }
-    lookahead.Start(tile.rows);
 }
 
 }  // namespace normkit

@@ -23,13 +23,14 @@ enum class Use : uint8_t {
     kInput,
     kOutput,
     kCachedOutput,  // An output that cannot be streamed, since it is not written in whole cache lines.
-    kStatistic,
+
 };
 
 // A position in the walk, and the rows from there that go through the steps together. Axis 0 is the
 // innermost.
 struct Tile {
     int64_t index[kMostRowAxes];
+    int64_t lead[kMostRowAxes];  // How far on, along each axis, the tile to prefetch lies.
     int axes;
     int64_t rows;
     int64_t rowsLeft;  // Of the thread's part, after these.
@@ -37,10 +38,12 @@ struct Tile {
 
     [[nodiscard]] Rows Of(const Operand& operand) const {
         char* data = operand.data;
+        int64_t aheadBytes = 0;
         for (int axis = 0; axis < axes; ++axis) {
             data += index[axis] * operand.strideBytes[axis];
+            aheadBytes += lead[axis] * operand.strideBytes[axis];
         }
-        return {data, operand.strideBytes[0], operand.dtype, operand.streamed};
+        return {data, operand.strideBytes[0], aheadBytes, operand.dtype, operand.streamed};
     }
 };
 
@@ -57,21 +60,20 @@ public:
     [[nodiscard]] int64_t TileRows() const { return tileRows_; }
     [[nodiscard]] int64_t FirstRow(int64_t part) const { return rows_ * part / parts_; }
 
-    // How many rows in a row share one row of the operand.
+    // How many consecutive rows of the walk share one row of the operand.
     [[nodiscard]] int64_t Period(const Operand& operand) const;
 
-    // Calls body(tile) for each tile of a part, while `lookahead` fetches a later one.
+    // Calls body(tile) for each tile of a part.
     template <class Body>
-    void Walk(int64_t part, Lookahead& lookahead, Body body) const {
+    void Walk(int64_t part, Body body) const {
         Tile tile = FirstTile(part);
         Tile ahead = tile;
         for (int64_t lead = 0; lead < leadTiles_; ++lead) {
             Next(ahead);
         }
-        for (; tile.rows > 0; Next(tile)) {
-            if (leadTiles_ > 0) {
-                Fetch(ahead, tile, lookahead);
-                Next(ahead);
+        for (; tile.rows > 0; Next(tile), Next(ahead)) {
+            for (int axis = 0; axis < axes_; ++axis) {
+                tile.lead[axis] = ahead.rows > 0 ? ahead.index[axis] - tile.index[axis] : 0;
             }
             body(tile);
         }
@@ -87,12 +89,11 @@ private:
     void PlanTraffic(const Context& context);
     [[nodiscard]] Tile FirstTile(int64_t part) const;
     void Next(Tile& tile) const;
-    void Fetch(const Tile& ahead, const Tile& tile, Lookahead& lookahead) const;
 
+    static constexpr int kMostOperands = 20;
     Entry entries_[kMostOperands];
     int entryCount_ = 0;
-    const Operand* fetched_[kMostOperands];
-    int fetchedCount_ = 0;
+
     int64_t sizes_[kMostRowAxes] = {1};
     int axes_ = 0;
     int64_t rows_ = 1;

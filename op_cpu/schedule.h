@@ -4,7 +4,7 @@
 //     void Declare(RowGrid&)                        which names its operands, and
 //     class Worker                                  which does one thread's share:
 //         Worker(Part&, const Step&, bool last)     takes all the memory that it needs;
-//         Rows Apply(const Tile&, const Rows& in)   returns the tile that the next step gets.
+//         Apply(const Tile&, in)                    gets the rows that the step before it returned.
 #pragma once
 
 #include <atomic>
@@ -18,7 +18,10 @@ class Chain {
 public:
     Chain(Part& part, const Step& step, const Later&... later)
         : first_(part, step, false), later_(part, later...) {}
-    void Apply(const Tile& tile, const Rows& in) { later_.Apply(tile, first_.Apply(tile, in)); }
+    template <class Flow>
+    void Apply(const Tile& tile, const Flow& in) {
+        later_.Apply(tile, first_.Apply(tile, in));
+    }
 
 private:
     typename Step::Worker first_;
@@ -29,7 +32,10 @@ template <class Step>
 class alignas(kLineBytes) Chain<Step> {
 public:
     Chain(Part& part, const Step& step) : last_(part, step, true) {}
-    void Apply(const Tile& tile, const Rows& in) { last_.Apply(tile, in); }
+    template <class Flow>
+    void Apply(const Tile& tile, const Flow& in) {
+        last_.Apply(tile, in);
+    }
 
 private:
     typename Step::Worker last_;
@@ -52,8 +58,7 @@ void RunRows(Context& context, const RowShape& shape, Operand source, Steps... s
         chains.emplace_back(parts.emplace_back(context, grid, part), steps...);
     }
     context.ForEachPart(grid.Parts(), [&](int64_t part) {
-        grid.Walk(part, parts[part].lookahead,
-                  [&](const Tile& tile) { chains[part].Apply(tile, tile.Of(source)); });
+        grid.Walk(part, [&](const Tile& tile) { chains[part].Apply(tile, tile.Of(source)); });
         std::atomic_thread_fence(std::memory_order_seq_cst);  // Streamed stores are not otherwise ordered.
     });
     WriteShares(context, parts);

@@ -1,5 +1,5 @@
-// Loads and stores that convert between float32 and the stored type, rounding to nearest even.
-// This is the only file with intrinsics.
+// Loads and stores that convert between float32 and the stored type, rounding to nearest even, and the few
+// other operations that need intrinsics. No other file has any.
 #pragma once
 
 #include "vector.h"
@@ -35,6 +35,26 @@ NK_INLINE void Put(void* to, Value value, [[maybe_unused]] bool streamed) {
     }
 #endif
     Write(to, value);
+}
+
+NK_INLINE Floats SquareRoot(Floats values) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) {
+        values[lane] = __builtin_sqrtf(values[lane]);
+    }
+    return values;
+}
+
+// a * b, with c added to the even lanes and taken from the odd ones, or the other way round.
+template <bool kAddsToEven>
+NK_INLINE Floats MultiplyAlternate(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+    return kAddsToEven ? _mm512_fmsubadd_ps(a, b, c) : _mm512_fmaddsub_ps(a, b, c);
+#elif defined(__AVX2__)
+    return kAddsToEven ? _mm256_fmsubadd_ps(a, b, c) : _mm256_fmaddsub_ps(a, b, c);
+#else
+    return (a * b) + (c * (kAddsToEven ? Floats{1, -1, 1, -1} : Floats{-1, 1, -1, 1}));
+#endif
 }
 
 NK_INLINE Floats Widen(const float* from) {
@@ -86,6 +106,15 @@ NK_INLINE Halves ToFloat16(Step values) {
 }
 
 NK_INLINE Halves ToBfloat16(Step values) {
+    // Newer processors round in one instruction, which is written out so that one build serves them all. It
+    // flushes subnormal values, so a step with any zero in the result is rounded again below.
+    if (__builtin_expect(kRoundsToBfloat16, 1)) {
+        __m512i rounded;
+        asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(values.low), "v"(values.high));
+        if (__builtin_expect(_mm512_testn_epi16_mask(rounded, _mm512_set1_epi16(INT16_MAX)) == 0, 1)) {
+            return BitCast<Halves>(rounded);
+        }
+    }
     const Halves even = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                          32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
     const auto pick = [&](Halves index) NK_INLINE_LAMBDA {

@@ -3,60 +3,88 @@
 
 #include <cfloat>
 
-#include "convert.h"
+#include "row.h"
 
 namespace normkit::NK_TARGET {
 
 // A float32 lane adds this few steps before its sum moves to a double, so wide rows are no less accurate.
 constexpr int64_t kChunk = 64 * kStep;
 
-NK_INLINE int64_t ChunkEnd(int64_t begin, int64_t width) {
-    return begin + kChunk < width ? begin + kChunk : width;
-}
-
-struct Sums {
-    double values, squares;
+// Two means along each row of a tile, padded with zeros to whole vectors.
+struct RowMeans {
+    float first[kMostTileRows], second[kMostTileRows];
 };
 
-// The sums of a row's terms and of their squares, where term(values, part) makes a step of terms.
-template <bool kCentred, class X, class Term>
-NK_INLINE Sums SumRow(const X* x, const Extent& extent, Term term) {
-    Sums total{};
+// add(begin, end, sums) writes each row's two sums over those columns.
+template <class Add>
+NK_INLINE void FindMeans(Extent extent, RowMeans& means, Add add) {
+    const int64_t padded = (extent.rows + kLanes - 1) & -kLanes;
+    Write(means.first + padded - kLanes, Floats{});
+    Write(means.second + padded - kLanes, Floats{});
+    double first[kMostTileRows];
+    double second[kMostTileRows];
     for (int64_t begin = 0; begin < extent.width; begin += kChunk) {
-        Step sums{};
-        Step squares{};
-        const auto add = [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-            const Step terms = term(Load(x + column, part), part);
-            sums = sums + terms;
-            squares = squares + terms * terms;
-        };
-        ForEachStep(begin, ChunkEnd(begin, extent.width), *extent.lookahead, add);
-        total.values += kCentred ? SumLanes(sums.low + sums.high) : 0;
-        total.squares += SumLanes(squares.low + squares.high);
+        add(begin, begin + kChunk < extent.width ? begin + kChunk : extent.width, means);
+        for (int64_t row = 0; extent.width > kChunk && row < extent.rows; ++row) {
+            first[row] = (begin == 0 ? 0 : first[row]) + means.first[row];
+            second[row] = (begin == 0 ? 0 : second[row]) + means.second[row];
+            means.first[row] = static_cast<float>(first[row]);
+            means.second[row] = static_cast<float>(second[row]);
+        }
     }
-    return total;
+    const auto width = static_cast<float>(extent.width);  // Dividing keeps the mean of equal terms exact.
+    for (int64_t row = 0; row < padded; row += kLanes) {
+        Write(means.first + row, Widen(means.first + row) / width);
+        Write(means.second + row, Widen(means.second + row) / width);
+    }
 }
 
-// RMS takes the mean as zero.
+// The means of each row's terms and of their squares, where term(values, part) makes a step of terms.
+// RMS takes the first as zero.
+template <class X, bool kCentred, class Term>
+NK_INLINE void FindMoments(const Rows& rows, Extent extent, RowMeans& means, Term term) {
+    FindMeans(extent, means, [&](int64_t begin, int64_t end, RowMeans& sums) NK_INLINE_LAMBDA {
+        for (int64_t row = 0; row < extent.rows; ++row) {
+            const Row<X> x(rows, row);
+            // Two sets of sums take turns, since one alone would wait for its own last addition.
+            Step values[2] = {};
+            Step squares[2] = {};
+            ForEachStep(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+                x.FetchLine(column >> 1, part);  // The next pass fetches the other half.
+                const Step terms = term(x.Read(column, part), part);
+                constexpr int kSet = kIsSecond<decltype(part)> ? 1 : 0;
+                values[kSet] = values[kSet] + terms;
+                squares[kSet] = squares[kSet] + terms * terms;
+            });
+            if constexpr (kStride > kStep) {
+                values[0] = values[0] + values[1];
+                squares[0] = squares[0] + squares[1];
+            }
+            sums.first[row] = kCentred ? SumLanes(values[0].low + values[0].high) : 0;
+            sums.second[row] = SumLanes(squares[0].low + squares[0].high);
+        }
+    });
+}
+
 struct Moments {
     double mean, variance;
 };
 
 // Below this, squares lose bits to underflow.
-constexpr double kLeastSquare = 0x1p-100;
+constexpr float kLeastSquare = 0x1p-100F;
 
 // For a row far from zero, or whose squares leave float32's range. It is measured about its mean, which
 // leaves only a rounding error to take off, and scaled by a power of two, which is exact.
-template <bool kCentred, class X>
-__attribute__((noinline)) Moments MeasureWithCare(const X* x, const Extent& extent, Moments rough,
-                                                  double epsilon) {
-    const auto about = [&](double centre, float scale) {
+template <class X, bool kCentred>
+__attribute__((noinline)) Moments MeasureWithCare(Rows x, int64_t width, Moments rough, double epsilon) {
+    const auto about = [&](double centre, float scale) __attribute__((noinline)) {
         const auto pivot = static_cast<float>(centre * scale);
-        const Sums sums = SumRow<kCentred>(x, extent, [&](Step values, auto part) NK_INLINE_LAMBDA {
+        RowMeans means;
+        FindMoments<X, kCentred>(x, {1, width}, means, [&](Step values, auto part) NK_INLINE_LAMBDA {
             return Inside(values * scale - pivot, part);
         });
-        const double mean = sums.values / static_cast<double>(extent.width);
-        const double variance = (sums.squares / static_cast<double>(extent.width)) - (mean * mean);
+        const double mean = means.first[0];
+        const double variance = means.second[0] - (mean * mean);
         return Moments{(pivot + mean) / scale, variance < 0 ? 0 : variance / scale / scale};
     };
     if (!(__builtin_fabs(rough.variance) <= FLT_MAX)) {
@@ -66,52 +94,99 @@ __attribute__((noinline)) Moments MeasureWithCare(const X* x, const Extent& exte
     return about(rough.mean, tiny ? 0x1p72F : 1);
 }
 
-NK_INLINE void WriteStatistic(const Rows& rows, int64_t row, float value) {
-    if (rows.data != nullptr) {
-        *RowAt<float>(rows, row) = value;
+NK_INLINE void WriteStatistics(const Rows& to, const float* values, int64_t rows) {
+    for (int64_t row = 0; to.data != nullptr && row < rows; ++row) {
+        StatisticOf(to, row) = values[row];
     }
 }
 
 template <class X, bool kCentred>
-void Measure(const MeasurePass& shared, const Extent& sharedExtent) {
+void Measure(const MeasurePass& shared, Extent extent) {
     const MeasurePass pass = shared;  // A copy that no store can alias stays in registers.
-    const Extent extent = sharedExtent;
-    const double perColumn = 1 / static_cast<double>(extent.width);
-    for (int64_t row = 0; row < extent.rows; ++row) {
-        const X* x = RowAt<X>(pass.x, row);
-        const Sums sums =
-            SumRow<kCentred>(x, extent, [](Step values, auto /*part*/) NK_INLINE_LAMBDA { return values; });
-        Moments moments{sums.values * perColumn, sums.squares * perColumn};
-        moments.variance -= moments.mean * moments.mean;
-        const double spread = moments.variance + pass.epsilon;
-        float rstd = 0;
+    RowMeans means;
+    FindMoments<X, kCentred>(pass.x, extent, means,
+                             [](Step values, auto /*part*/) NK_INLINE_LAMBDA { return values; });
+    Normalisers& found = *pass.normalisers;
+    float variances[kMostTileRows];
+    int32_t doubtful[kMostTileRows];
+    for (int64_t row = 0; row < extent.rows; row += kLanes) {
+        const Floats mean = Widen(means.first + row);
+        const Floats variance = Widen(means.second + row) - (mean * mean);
+        const Floats spread = variance + static_cast<float>(pass.epsilon);
+        const Floats rstd = 1 / SquareRoot(spread);
+        Write(found.pivot + row, Floats{});
+        Write(found.rstd + row, rstd);
+        Write(found.remainder + row, kCentred ? -mean * rstd : Floats{});
+        Write(variances + row, variance);
         // While the mean lies within one deviation of zero, taking off its square has cost at most one bit.
-        if (moments.mean * moments.mean <= moments.variance && spread >= kLeastSquare && spread <= FLT_MAX) {
-            rstd = 1 / __builtin_sqrtf(static_cast<float>(spread));
-        } else {
-            moments = MeasureWithCare<kCentred>(x, sharedExtent, moments, pass.epsilon);
-            rstd = static_cast<float>(1 / __builtin_sqrt(moments.variance + pass.epsilon));
-        }
-        const auto pivot = static_cast<float>(moments.mean);
-        pass.normalisers[row] = {pivot, rstd, kCentred ? static_cast<float>(pivot - moments.mean) * rstd : 0};
-        WriteStatistic(pass.mean, row, pivot);
-        WriteStatistic(pass.rstd, row, rstd);
-        WriteStatistic(pass.variance, row, static_cast<float>(moments.variance));
+        Write(doubtful + row, ~((mean * mean <= variance) & (spread >= kLeastSquare) & (spread <= FLT_MAX)));
     }
+    for (int64_t row = 0; row < extent.rows; ++row) {
+        if (__builtin_expect(doubtful[row], 0) != 0) {
+            const Rows x = {pass.x.data + (row * pass.x.pitchBytes), 0, 0, pass.x.dtype, false};
+            const Moments moments = MeasureWithCare<X, kCentred>(
+                x, extent.width, {means.first[row], variances[row]}, pass.epsilon);
+            found.pivot[row] = means.first[row] = static_cast<float>(moments.mean);
+            found.rstd[row] = static_cast<float>(1 / __builtin_sqrt(moments.variance + pass.epsilon));
+            found.remainder[row] =
+                kCentred ? static_cast<float>(found.pivot[row] - moments.mean) * found.rstd[row] : 0;
+            variances[row] = static_cast<float>(moments.variance);
+        }
+    }
+    WriteStatistics(pass.mean, means.first, extent.rows);
+    WriteStatistics(pass.rstd, found.rstd, extent.rows);
+    WriteStatistics(pass.variance, variances, extent.rows);
 }
 
+// Reads like a Row.
+template <class X>
+class NormalisedRow {
+public:
+    using Source = NormalisedRows;
+
+    NK_INLINE NormalisedRow(const NormalisedRows& rows, int64_t row, int64_t width)
+        : x_(rows.x, row),
+          width_(width),
+          multiplier_(rows.multiplier),
+          addend_(rows.addend),
+          pivotBits_(BitCast<uint32_t>(rows.normalisers->pivot[row])),
+          rstd_(rows.normalisers->rstd[row]),
+          remainder_(rows.normalisers->remainder[row]) {}
+
+    template <class Portion>
+    [[nodiscard]] NK_INLINE Step Read(int64_t column, Portion part) const {
+        Step values = x_.Read(column, part);
+        if (__builtin_expect(pivotBits_, 0) != 0) {
+            values = values - BitCast<float>(pivotBits_);
+        }
+        const Step addend = addend_ == nullptr ? Step{} : Load(addend_ + column);
+        return (values * rstd_ + remainder_) * Load(multiplier_ + column) + addend;
+    }
+
+    // Measuring has fetched the first half.
+    template <class Portion>
+    NK_INLINE void Fetch(int64_t column, Portion part) const {
+        x_.FetchLine((width_ + column) >> 1, part);
+    }
+
+private:
+    Row<X> x_;
+    int64_t width_;
+    const float* multiplier_;
+    const float* addend_;
+    uint32_t pivotBits_;  // Testing a float would take a turn of the vector units.
+    float rstd_, remainder_;
+};
+
 template <class X, class Out>
-void Normalise(const NormalisePass& shared, const Extent& extent) {
-    const NormalisePass pass = shared;
+void StoreNormalised(const StorePass& shared, Extent extent) {
+    const StorePass pass = shared;
     for (int64_t row = 0; row < extent.rows; ++row) {
-        const X* x = RowAt<X>(pass.x, row);
-        Out* out = RowAt<Out>(pass.out, row);
-        const Normaliser normaliser = pass.normalisers[row];
-        ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-            const Step xHat =
-                (Load(x + column, part) - normaliser.pivot) * normaliser.rstd + normaliser.remainder;
-            const Step addend = pass.addend == nullptr ? Step{} : Load(pass.addend + column);
-            Store(out + column, xHat * Load(pass.multiplier + column) + addend, part, pass.out.streamed);
+        const NormalisedRow<X> from(pass.from, row, extent.width);
+        const Row<Out> to(pass.to, row);
+        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+            from.Fetch(column, part);
+            to.Write(column, from.Read(column, part), part);
         });
     }
 }

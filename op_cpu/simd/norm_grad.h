@@ -7,84 +7,85 @@
 
 namespace normkit::NK_TARGET {
 
-// grad_x = rstd * (g + x * ofX + constant). Leaving x uncentred errs no more than the saved mean's rounding.
-struct RowFactors {
-    float rstd, ofX, constant;
-};
+// As many rows as the registers hold.
+#if defined(__AVX512F__) || (defined(__aarch64__) && !defined(NK_PORTABLE))
+constexpr int kRowsAtOnce = 4;
+#else
+constexpr int kRowsAtOnce = 2;
+#endif
+static_assert(kRowGroup % kRowsAtOnce == 0);
 
-// The kRows rows from `first` share each load and store of the float32 buffers.
-template <class X, class Dy, int kRows>
-NK_INLINE void ReduceRows(const NormGradPass& pass, const Extent& extent, int64_t first,
-                          RowFactors* factors) {
-    const bool centred = pass.mean.data != nullptr;
-    const X* x[kRows];
-    const Dy* dy[kRows];
+// Sums g and g * x_hat along the kRows rows from `first`, which share each load and store of the buffers.
+template <class X, class Dy, bool kCentred, int kRows>
+NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin, int64_t end,
+                          RowMeans& sums) {
+    Row<X> x[kRows];
+    Row<Dy> dy[kRows];
     float mean[kRows];
     float rstd[kRows];
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
-        x[i] = RowAt<X>(pass.x, first + i);
-        dy[i] = RowAt<Dy>(pass.dy, first + i);
-        mean[i] = centred ? *RowAt<float>(pass.mean, first + i) : 0;
-        rstd[i] = *RowAt<float>(pass.rstd, first + i);
+        x[i] = {pass.x, first + i};
+        dy[i] = {pass.dy, first + i};
+        mean[i] = kCentred && pass.mean.data != nullptr ? StatisticOf(pass.mean, first + i) : 0;
+        rstd[i] = StatisticOf(pass.rstd, first + i);
     }
-    double sumG[kRows] = {};
-    double sumGXHat[kRows] = {};
-    for (int64_t begin = 0; begin < extent.width; begin += kChunk) {
-        Floats lanesG[kRows] = {};
-        Floats lanesGXHat[kRows] = {};
-        const auto add = [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-            const Step multiplier = Load(pass.multiplier + column);
-            Step sumDy{};
-            Step sumDyXHat{};
-#pragma GCC unroll 4
-            for (int i = 0; i < kRows; ++i) {
-                const Step grad = Load(dy[i] + column, part);
-                const Step gradXHat = grad * (Inside(Load(x[i] + column, part) - mean[i], part) * rstd[i]);
-                sumDy = i == 0 ? grad : sumDy + grad;
-                sumDyXHat = i == 0 ? gradXHat : sumDyXHat + gradXHat;
-                lanesG[i] = lanesG[i] + grad.low * multiplier.low + grad.high * multiplier.high;
-                lanesGXHat[i] =
-                    lanesGXHat[i] + gradXHat.low * multiplier.low + gradXHat.high * multiplier.high;
-            }
-            if (pass.sumDy != nullptr) {
-                Store(pass.sumDy + column, Load(pass.sumDy + column) + sumDy);
-            }
-            if (pass.sumDyXHat != nullptr) {
-                Store(pass.sumDyXHat + column, Load(pass.sumDyXHat + column) + sumDyXHat);
-            }
-        };
-        ForEachStep(begin, ChunkEnd(begin, extent.width), *extent.lookahead, add);
+    Floats sumG[kRows] = {};
+    Floats sumGD[kRows] = {};
+    ForEachStep(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        const Step multiplier = Load(pass.multiplier + column);
+        Step sumDy{};
+        Step sumDyXHat{};
 #pragma GCC unroll 4
         for (int i = 0; i < kRows; ++i) {
-            sumG[i] += centred ? SumLanes(lanesG[i]) : 0;
-            sumGXHat[i] += SumLanes(lanesGXHat[i]);
+            dy[i].Fetch(column, part);
+            const Step grad = dy[i].Read(column, part);
+            const Step gradD = grad * (x[i].Read(column, part) - mean[i]);
+            sumDy = i == 0 ? grad : sumDy + grad;
+            sumDyXHat = i == 0 ? gradD * rstd[i] : sumDyXHat + gradD * rstd[i];
+            sumG[i] = sumG[i] + grad.low * multiplier.low + grad.high * multiplier.high;
+            sumGD[i] = sumGD[i] + gradD.low * multiplier.low + gradD.high * multiplier.high;
         }
-    }
-    const double perColumn = 1 / static_cast<double>(extent.width);
+        if (kCentred && pass.sumDy != nullptr) {
+            Store(pass.sumDy + column, Load(pass.sumDy + column) + sumDy);
+        }
+        if (pass.sumDyXHat != nullptr) {
+            Store(pass.sumDyXHat + column, Load(pass.sumDyXHat + column) + sumDyXHat);
+        }
+    });
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
-        const auto ofX = static_cast<float>(-sumGXHat[i] * perColumn * rstd[i]);
-        const auto constant = static_cast<float>(-(sumG[i] * perColumn) - (double{ofX} * mean[i]));
-        // A lone centred element has no gradient, but the sum would leave rounding errors.
-        factors[first + i] = {extent.width == 1 && centred ? 0 : rstd[i], ofX, centred ? constant : 0};
+        sums.first[first + i] = kCentred ? SumLanes(sumG[i]) : 0;
+        sums.second[first + i] = SumLanes(sumGD[i]) * rstd[i];
     }
 }
 
+// As rstd * (g + x * ofX + constant). Leaving x uncentred errs no more than the saved mean's rounding.
 template <class X, class Dy>
-NK_INLINE void WriteGradX(const NormGradPass& pass, const Extent& extent, int64_t row, RowFactors factors) {
-    const X* x = RowAt<X>(pass.x, row);
-    const Dy* dy = RowAt<Dy>(pass.dy, row);
-    const X* gradTotal = RowAt<X>(pass.gradTotal, row);
-    X* gradX = RowAt<X>(pass.gradX, row);
-    float* unrounded = RowAt<float>(pass.unrounded, row);
-    ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-        const Step rest = Load(x + column, part) * factors.ofX + factors.constant;
-        const Step inner = Load(dy + column, part) * Load(pass.multiplier + column) + rest;
-        const Step values =
-            inner * factors.rstd + (gradTotal == nullptr ? Step{} : Load(gradTotal + column, part));
-        if (gradX != nullptr) {
-            Store(gradX + column, values, part, pass.gradX.streamed);
+NK_INLINE void WriteGradX(const NormGradPass& pass, int64_t row, int64_t width, const RowMeans& means) {
+    const Row<X> x(pass.x, row);
+    const Row<Dy> dy(pass.dy, row);
+    const Row<X> gradTotal(pass.gradTotal, row);
+    const Row<X> gradX(pass.gradX, row);
+    auto* unrounded = reinterpret_cast<float*>(pass.unrounded.data + (row * pass.unrounded.pitchBytes));
+    float rstd = StatisticOf(pass.rstd, row);
+    const float ofX = -means.second[row] * rstd;
+    float constant = 0;
+    if (pass.mean.data != nullptr) {
+        constant = -means.first[row] - (ofX * StatisticOf(pass.mean, row));
+        rstd = width == 1 ? 0
+                          : rstd;  // A lone element has no gradient, but the sum would leave rounding errors.
+    }
+    ForEachStep(0, width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        x.Fetch(column, part);
+        const Step rest = x.Read(column, part) * ofX + constant;
+        Step values = (dy.Read(column, part) * Load(pass.multiplier + column) + rest) * rstd;
+        if (pass.gradTotal.data != nullptr) {
+            gradTotal.Fetch(column, part);
+            values = values + gradTotal.Read(column, part);
+        }
+        if (pass.gradX.data != nullptr) {
+            gradX.Write(column, values, part);
         }
         if (unrounded != nullptr) {
             Store(unrounded + column, values);
@@ -92,21 +93,23 @@ NK_INLINE void WriteGradX(const NormGradPass& pass, const Extent& extent, int64_
     });
 }
 
-template <class X, class Dy>
-void NormGrad(const NormGradPass& shared, const Extent& sharedExtent) {
+template <class X, class Dy, bool kCentred>
+void NormGrad(const NormGradPass& shared, Extent extent) {
     const NormGradPass pass = shared;  // A copy that no store can alias stays in registers.
-    const Extent extent = sharedExtent;
-    RowFactors factors[kMostTileRows];
-    int64_t row = 0;
-    for (; row + 2 <= extent.rows; row += 2) {
-        ReduceRows<X, Dy, 2>(pass, extent, row, factors);
-    }
-    if (row < extent.rows) {
-        ReduceRows<X, Dy, 1>(pass, extent, row, factors);
-    }
-    for (row = 0; row < extent.rows && (pass.gradX.data != nullptr || pass.unrounded.data != nullptr);
-         ++row) {
-        WriteGradX<X, Dy>(pass, extent, row, factors[row]);
+    RowMeans means;
+    FindMeans(extent, means, [&](int64_t begin, int64_t end, RowMeans& sums) NK_INLINE_LAMBDA {
+        int64_t row = 0;
+        for (; row + kRowsAtOnce <= extent.rows; row += kRowsAtOnce) {
+            ReduceRows<X, Dy, kCentred, kRowsAtOnce>(pass, row, begin, end, sums);
+        }
+        for (; row < extent.rows; ++row) {
+            ReduceRows<X, Dy, kCentred, 1>(pass, row, begin, end, sums);
+        }
+    });
+    if (pass.gradX.data != nullptr || pass.unrounded.data != nullptr) {
+        for (int64_t row = 0; row < extent.rows; ++row) {
+            WriteGradX<X, Dy>(pass, row, extent.width, means);
+        }
     }
 }
 

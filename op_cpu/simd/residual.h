@@ -1,22 +1,23 @@
 // The gated residual and its gradient.
 #pragma once
 
-#include "convert.h"
+#include "row.h"
 
 namespace normkit::NK_TARGET {
 
 template <class X, class Y>
-void Residual(const ResidualPass& pass, const Extent& extent) {
-    const float* gate = pass.gate;
-    const bool streamed = pass.total.streamed;
+void Residual(const ResidualPass& shared, Extent extent) {
+    const ResidualPass pass = shared;  // A copy that no store can alias stays in registers.
     for (int64_t row = 0; row < extent.rows; ++row) {
-        const X* x = RowAt<X>(pass.x, row);
-        const Y* y = RowAt<Y>(pass.y, row);
-        X* total = RowAt<X>(pass.total, row);
-        X* copy = RowAt<X>(pass.copy, row);
-        ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-            const Step sum = Load(x + column, part) + Load(gate + column) * Load(y + column, part);
-            Store(total + column, sum, part, streamed);
+        const Row<X> x(pass.x, row);
+        const Row<Y> y(pass.y, row);
+        const Row<X> total(pass.total, row);
+        auto* copy = reinterpret_cast<X*>(pass.copy.data + (row * pass.copy.pitchBytes));
+        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+            x.Fetch(column, part);
+            y.Fetch(column, part);
+            const Step sum = x.Read(column, part) + Load(pass.gate + column) * y.Read(column, part);
+            total.Write(column, sum, part);
             if (copy != nullptr) {
                 Store(copy + column, sum);
             }
@@ -25,21 +26,21 @@ void Residual(const ResidualPass& pass, const Extent& extent) {
 }
 
 template <class Grad, class Y>
-void ResidualGrad(const ResidualGradPass& pass, const Extent& extent) {
-    const float* gate = pass.gate;
-    float* sum = pass.sum;
-    const bool streamed = pass.gradY.streamed;
+void ResidualGrad(const ResidualGradPass& shared, Extent extent) {
+    const ResidualGradPass pass = shared;
     for (int64_t row = 0; row < extent.rows; ++row) {
-        const Grad* grad = RowAt<Grad>(pass.grad, row);
-        const Y* y = RowAt<Y>(pass.y, row);
-        Y* gradY = RowAt<Y>(pass.gradY, row);
-        ForEachStep(0, extent.width, *extent.lookahead, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-            const Step values = Load(grad + column, part);
-            if (sum != nullptr) {
-                Store(sum + column, Load(sum + column) + values * Load(y + column, part));
+        const Row<Grad> grad(pass.grad, row);
+        const Row<Y> y(pass.y, row);
+        const Row<Y> gradY(pass.gradY, row);
+        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+            grad.Fetch(column, part);
+            const Step values = grad.Read(column, part);
+            if (pass.sum != nullptr) {
+                y.Fetch(column, part);
+                Store(pass.sum + column, Load(pass.sum + column) + values * y.Read(column, part));
             }
-            if (gradY != nullptr) {
-                Store(gradY + column, values * Load(gate + column), part, streamed);
+            if (pass.gradY.data != nullptr) {
+                gradY.Write(column, values * Load(pass.gate + column), part);
             }
         });
     }

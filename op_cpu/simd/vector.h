@@ -10,6 +10,7 @@
 #define NK_PASTE_EXPANDED(a, b) a##b
 #define NK_PASTE(a, b) NK_PASTE_EXPANDED(a, b)
 #define NK_TARGET NK_PASTE(target_, NK_KERNEL_TABLE)
+#define NK_INLINE inline __attribute__((always_inline))
 #define NK_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace normkit::NK_TARGET {
@@ -50,8 +51,9 @@ NK_INLINE void Write(void* to, From value) {
 
 template <int64_t kCount = kLanes>
 NK_INLINE float SumLanes(Vector<float, kCount> values) {
-    if constexpr (kCount == 2) {
-        return values[0] + values[1];
+    if constexpr (kCount == 4) {
+        const Vector<float, 4> pairs = values + Vector<float, 4>{values[2], values[3], values[0], values[1]};
+        return (pairs + Vector<float, 4>{pairs[1], pairs[0], pairs[3], pairs[2]})[0];
     } else {
         struct Halves {
             Vector<float, kCount / 2> low, high;
@@ -92,29 +94,6 @@ struct Whole {};
 struct Part {
     int64_t count;
 };
-
-// Calls body(column, part) for each step of [begin, end), and reports the progress.
-template <class Body>
-NK_INLINE void ForEachStep(int64_t begin, int64_t end, Lookahead& lookahead, Body body) {
-    constexpr int64_t kColumnsPerReport = 128;
-    const int64_t wholeEnd = end - ((end - begin) & (kStep - 1));
-    for (int64_t column = begin; column < wholeEnd;) {
-        const int64_t stop = column + kColumnsPerReport < wholeEnd ? column + kColumnsPerReport : wholeEnd;
-        lookahead.Advance(stop - column);
-        do {
-            body(column, Whole{});
-            column += kStep;
-        } while (column < stop);
-    }
-    if (wholeEnd < end) {
-        body(wholeEnd, Part{end - wholeEnd});
-    }
-}
-
-template <class T>
-NK_INLINE T* RowAt(const Rows& rows, int64_t row) {
-    return rows.data == nullptr ? nullptr : reinterpret_cast<T*>(rows.data + (row * rows.pitchBytes));
-}
 
 // Zeroes the lanes that lie past the end of the row.
 NK_INLINE Step Inside(Step values, Whole /*part*/) {

@@ -48,48 +48,39 @@ private:
 };
 
 // The small operands are folded once for the rows that share them: out = x_hat * (m * weight) + (m * bias +
-// shift). Without `mean` the norm is RMS. Unless the step is the last, `out` is absent and the result stays
-// float32.
+// shift). Without `mean` the norm is RMS. It only measures the rows, and the next step works out their
+// values.
 struct Norm {
     Affine affine;
-    Operand shift, out, mean, rstd, variance;
+    Operand shift, mean, rstd, variance;
     double epsilon;
 
     void Declare(RowGrid& grid) {
         affine.Declare(grid);
         grid.Add(Use::kFactor, {&shift});
-        grid.Add(Use::kOutput, {&out});
-        grid.Add(Use::kStatistic, {&mean, &rstd, &variance});
+        grid.Add(Use::kCachedOutput, {&mean, &rstd, &variance});
     }
 
     class Worker {
     public:
-        Worker(Part& part, const Norm& step, bool last)
+        Worker(Part& part, const Norm& step, bool /*last*/)
             : part_(part),
               step_(step),
               affine_(part, step.affine),
               shift_(part, step.shift),
-              biased_(part.Buffer(bool{step.affine.bias})),
-              scratch_(last ? Rows{} : part.Scratch(kNkFloat32)) {}
+              biased_(part.Buffer(bool{step.affine.bias})) {}
 
-        Rows Apply(const Tile& tile, const Rows& x) {
+        NormalisedRows Apply(const Tile& tile, const Rows& x) {
             const bool newAffine = affine_.MoveTo(tile);
             const bool newShift = shift_.MoveTo(tile);
             if (biased_ != nullptr && (newAffine || newShift)) {
                 part_.MultiplyAdd(affine_.M(), affine_.Bias(), shift_.Values(), biased_);
             }
-            const KernelTable& kernels = part_.kernels;
-            const Extent extent = part_.ExtentOf(tile.rows);
-            Normaliser normalisers[kMostTileRows];
-            (step_.mean ? kernels.measureLayer : kernels.measureRms)[x.dtype](
+            (step_.mean ? part_.kernels.measureLayer : part_.kernels.measureRms)[x.dtype](
                 {x, tile.Of(step_.mean), tile.Of(step_.rstd), tile.Of(step_.variance), step_.epsilon,
-                 normalisers},
-                extent);
-            const Rows out = step_.out ? tile.Of(step_.out) : scratch_;
-            kernels.normalise[x.dtype][out.dtype](
-                {x, out, normalisers, affine_.Multiplier(), biased_ == nullptr ? shift_.Values() : biased_},
-                extent);
-            return out;
+                 &normalisers_},
+                part_.ExtentOf(tile.rows));
+            return {x, &normalisers_, affine_.Multiplier(), biased_ == nullptr ? shift_.Values() : biased_};
         }
 
     private:
@@ -98,7 +89,27 @@ struct Norm {
         AffineRows affine_;
         Factor shift_;
         float* biased_;
-        Rows scratch_;
+        Normalisers normalisers_;
+    };
+};
+
+// Writes a Norm's rows as they are.
+struct Store {
+    Operand out;
+
+    void Declare(RowGrid& grid) { grid.Add(Use::kOutput, {&out}); }
+
+    class Worker {
+    public:
+        Worker(Part& part, const Store& step, bool /*last*/) : part_(part), out_(step.out) {}
+
+        void Apply(const Tile& tile, const NormalisedRows& from) {
+            part_.kernels.store[from.x.dtype][out_.dtype]({from, tile.Of(out_)}, part_.ExtentOf(tile.rows));
+        }
+
+    private:
+        Part& part_;
+        const Operand& out_;
     };
 };
 
@@ -114,8 +125,7 @@ struct NormGrad {
 
     void Declare(RowGrid& grid) {
         affine.Declare(grid);
-        grid.Add(Use::kInput, {&x, &gradTotal});
-        grid.Add(Use::kStatistic, {&mean, &rstd});
+        grid.Add(Use::kInput, {&x, &mean, &rstd, &gradTotal});
         grid.Add(Use::kOutput, {&gradX});
         grid.Add(Use::kSum, {&gradScale, &gradShift, &gradWeight, &gradBias});
     }
@@ -149,7 +159,7 @@ struct NormGrad {
 
         Rows Apply(const Tile& tile, const Rows& dy) {
             affine_.MoveTo(tile);
-            part_.kernels.normGrad[step_.x.dtype][dy.dtype](
+            PassFor(step_.x.dtype, dy.dtype)(
                 {dy, tile.Of(step_.x), tile.Of(step_.mean), tile.Of(step_.rstd), tile.Of(step_.gradTotal),
                  tile.Of(step_.gradX), unrounded_, affine_.Multiplier(), sumDy_.Recent(tile.rows),
                  sumDyXHat_.Recent(tile.rows)},
@@ -161,6 +171,11 @@ struct NormGrad {
         }
 
     private:
+        [[nodiscard]] Pass<NormGradPass> PassFor(int32_t x, int32_t dy) const {
+            const bool lean = !step_.mean && !step_.NeedsSumDy() && (dy == x || dy == kNkFloat32);
+            return lean ? part_.kernels.rmsGrad[x][dy == x ? 1 : 0] : part_.kernels.normGrad[x][dy];
+        }
+
         void EndGroup(const Tile& tile) {
             const float* sumDy = sumDy_.Finish();
             float* sumDyXHat = sumDyXHat_.Finish();

@@ -14,39 +14,60 @@ struct Table {
 };
 
 // Turns a table's rows into what the pass reads: float32, with an entry for each interleaved channel.
-class TableRows {
+class TableReader {
 public:
-    TableRows(Part& part, const Table& table, int64_t turned, int64_t mostHeads)
-        : part_(part),
+    TableReader(Part& part, const Table& table, int64_t turned, int64_t headsPerRow)
+        : kernels_(part.kernels),
           table_(table),
           turned_(turned),
+          heads_(table.headPitchBytes == 0 ? 1 : headsPerRow),
           pitch_(RoundUp(turned, kBufferStep)),
           inPlace_(table.operand.dtype == kNkFloat32 && table.pairStride == 0),
           entries_(inPlace_ ? nullptr : part.context.Allocate<float>(pitch_)),
-          rows_(inPlace_ ? nullptr : part.context.Allocate<float>(mostHeads * pitch_)) {}
+          converted_(inPlace_ ? nullptr
+                              : part.context.Allocate<float>(part.grid.TileRows() * heads_ * pitch_)) {}
 
-    Rows For(const Rows& from, int64_t heads) {
-        if (inPlace_) {
-            return from;
-        }
+    TableRows RowsOf(const Tile& tile) {
+        const Rows from = tile.Of(table_.operand);
         const bool shared = from.pitchBytes == 0;
-        if (!shared || from.data != lastShared_) {
-            for (int64_t head = 0; head < (shared ? 1 : heads); ++head) {
-                Convert(from.data + (head * from.pitchBytes), rows_ + (head * pitch_));
-            }
-            lastShared_ = from.data;
+        if (inPlace_) {
+            Fetch(from, shared ? 1 : tile.rows);
+            return {from, table_.headPitchBytes};
         }
-        return {reinterpret_cast<char*>(rows_), shared ? 0 : pitch_ * ElementBytes(kNkFloat32), kNkFloat32,
-                false};
+        if (!shared || from.data != last_) {
+            last_ = from.data;
+            Fetch(from, shared ? 1 : tile.rows);
+            for (int64_t row = 0; row < (shared ? 1 : tile.rows); ++row) {
+                for (int64_t head = 0; head < heads_; ++head) {
+                    char* entries = from.data + (row * from.pitchBytes) + (head * table_.headPitchBytes);
+                    Convert({entries, 0, from.aheadBytes, from.dtype, false},
+                            converted_ + (((row * heads_) + head) * pitch_));
+                }
+            }
+        }
+        const int64_t pitchBytes = pitch_ * ElementBytes(kNkFloat32);
+        return {{reinterpret_cast<char*>(converted_), shared ? 0 : heads_ * pitchBytes, 0, kNkFloat32, false},
+                heads_ == 1 ? 0 : pitchBytes};
     }
 
 private:
-    void Convert(const char* from, float* to) {
+    // The passes read a table many times over, so they leave it to this to fetch the later tile's.
+    void Fetch(const Rows& from, int64_t rows) const {
+        for (int64_t row = 0; row < rows && from.aheadBytes != 0; ++row) {
+            const char* later = from.data + from.aheadBytes + (row * from.pitchBytes);
+            for (int64_t byte = 0; byte < table_.operand.RowBytes(); byte += kLineBytes) {
+                __builtin_prefetch(later + byte, 0, 2);
+                asm volatile("");  // GCC deletes a loop that only prefetches.
+            }
+        }
+    }
+
+    void Convert(const Rows& from, float* to) {
         const Operand& operand = table_.operand;
-        const auto* entries = reinterpret_cast<const float*>(from);
+        const auto* entries = reinterpret_cast<const float*>(from.data);
         if (operand.dtype != kNkFloat32) {
             float* wide = table_.pairStride == 0 ? to : entries_;
-            part_.kernels.widen[operand.dtype](from, 0, wide, {1, operand.columns, &part_.lookahead});
+            kernels_.widen[operand.dtype](from, 0, wide, operand.columns);
             entries = wide;
         }
         if (table_.pairStride == 1) {
@@ -64,26 +85,26 @@ private:
         }
     }
 
-    Part& part_;
+    const KernelTable& kernels_;
     const Table& table_;
-    int64_t turned_, pitch_;
+    int64_t turned_, heads_, pitch_;
     bool inPlace_;
     float* entries_;
-    float* rows_;
-    const char* lastShared_ = nullptr;
+    float* converted_;
+    const char* last_ = nullptr;
 };
 
 // Unless the step is the last, `out` is absent and the result stays float32.
 struct Rotation {
     Table cos, sin;
     Operand out;
-    int64_t headsPerRow, turned;
+    int64_t headWidth, turned;
     bool interleaved, gradient;
 
     void Declare(RowGrid& grid) {
         grid.Add(Use::kTable, {&cos.operand, &sin.operand});
         const int64_t bytes = ElementBytes(out.dtype);
-        const int64_t edges = (out.columns / headsPerRow) | (interleaved ? turned : turned / 2);
+        const int64_t edges = headWidth | (interleaved ? turned : turned / 2);
         grid.Add(edges * bytes % kLineBytes == 0 ? Use::kOutput : Use::kCachedOutput, {&out});
     }
 
@@ -92,43 +113,34 @@ struct Rotation {
         Worker(Part& part, const Rotation& step, bool last)
             : part_(part),
               step_(step),
-              headWidth_(part.grid.Width() / step.headsPerRow),
-              cos_(part, step.cos, step.turned, std::max(step.headsPerRow, part.grid.TileRows())),
-              sin_(part, step.sin, step.turned, std::max(step.headsPerRow, part.grid.TileRows())),
+              cos_(part, step.cos, step.turned, part.grid.Width() / step.headWidth),
+              sin_(part, step.sin, step.turned, part.grid.Width() / step.headWidth),
               scratch_(last ? Rows{} : part.Scratch(kNkFloat32)) {}
 
-        Rows Apply(const Tile& tile, const Rows& in) {
-            const Rows out = step_.out ? tile.Of(step_.out) : scratch_;
-            const Rows cos = tile.Of(step_.cos.operand);
-            const Rows sin = tile.Of(step_.sin.operand);
-            if (step_.headsPerRow == 1) {
-                Turn(in, out, cos, sin, tile.rows);
-                return out;
-            }
-            for (int64_t row = 0; row < tile.rows; ++row) {
-                const auto heads = [&](const Rows& rows, int64_t pitchBytes) {
-                    return Rows{rows.data + (row * rows.pitchBytes), pitchBytes, rows.dtype, rows.streamed};
-                };
-                Turn(heads(in, headWidth_ * ElementBytes(in.dtype)),
-                     heads(out, headWidth_ * ElementBytes(out.dtype)), heads(cos, step_.cos.headPitchBytes),
-                     heads(sin, step_.sin.headPitchBytes), step_.headsPerRow);
-            }
-            return out;
+        Rows Apply(const Tile& tile, const NormalisedRows& from) {
+            return Turn(part_.kernels.rotateNormalised[from.x.dtype], tile, from);
+        }
+
+        Rows Apply(const Tile& tile, const Rows& from) {
+            const KernelTable& kernels = part_.kernels;
+            const auto& ofGradient = step_.out ? kernels.rotateGrad : kernels.rotateGradToFloat;
+            return Turn((step_.gradient ? ofGradient : kernels.rotate)[from.dtype], tile, from);
         }
 
     private:
-        void Turn(const Rows& from, const Rows& to, const Rows& cos, const Rows& sin, int64_t heads) {
+        template <class From>
+        Rows Turn(Pass<RotatePass<From>> pass, const Tile& tile, const From& from) {
+            const Rows to = step_.out ? tile.Of(step_.out) : scratch_;
             const int64_t secondHalf = step_.cos.operand.columns - (step_.turned / 2);
-            (step_.gradient ? part_.kernels.rotateGrad : part_.kernels.rotate)[from.dtype][to.dtype](
-                {from, to, cos_.For(cos, heads), sin_.For(sin, heads), step_.turned, step_.interleaved,
-                 secondHalf},
-                {heads, headWidth_, &part_.lookahead});
+            pass({from, to, cos_.RowsOf(tile), sin_.RowsOf(tile), step_.headWidth, step_.turned,
+                  step_.interleaved, secondHalf},
+                 part_.ExtentOf(tile.rows));
+            return to;
         }
 
         Part& part_;
         const Rotation& step_;
-        int64_t headWidth_;
-        TableRows cos_, sin_;
+        TableReader cos_, sin_;
         Rows scratch_;
     };
 };

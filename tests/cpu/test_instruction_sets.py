@@ -102,6 +102,11 @@ def test_threads_large_means_and_non_finite_rows(norm):
     assert_ada_is_right(x, *rest, norm=norm)
 
 
+def test_a_constant_row_becomes_exactly_zero():
+    for width in (3, 7, 41, 100, 1152):
+        assert not normkit.layer_norm(randn(50, 1, std=1e4).repeat(1, width), width).any()
+
+
 def test_gradients_alone():
     x, scale, *_ = ada_inputs(2, 5, 150)
     dy, mean, rstd = torch.ops.normkit.ada_layer_norm(x, scale)
@@ -133,6 +138,7 @@ def test_conversions_round_to_nearest_even(narrow):
     ties = ((ordered + ordered.roll(1)) / 2).float().view(torch.int32)
     edges = torch.tensor([65519.99, 65520, 3.39e38, 3.4e38, 1e-45, -1e-30]).view(torch.int32)
     nans = torch.tensor([-1, 0x7FFFFFFF, 0x7F800001, 0x7FFF8000], dtype=torch.int32)
-    assert_converts_like_pytorch(
-        torch.cat([ties - 1, ties, ties + 1, edges, nans]).view(torch.float32), narrow
-    )
+    values = torch.cat([ties - 1, ties, ties + 1, edges, nans]).view(torch.float32)
+    assert_converts_like_pytorch(values, narrow)
+    # Beside a zero, AVX-512 rounds without its bfloat16 instruction.
+    assert_converts_like_pytorch(torch.stack([values, torch.zeros_like(values)], 1).flatten(), narrow)

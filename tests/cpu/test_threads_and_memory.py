@@ -108,7 +108,8 @@ def test_rows_with_a_contiguous_last_axis_are_not_copied(per_token):
     x = randn(2, 90, 512)[:, 20:84]
     scale, shift, _ = randn(2, 64 if per_token else 1, 3 * 512).chunk(3, -1)
     dy = randn(64, 2, 512).transpose(0, 1)
-    results_bytes = 2 * x.nbytes + 2 * scale.nbytes + 2 * 128 * 4
+    gradients = 1 if per_token else 2  # A per-token shift gets dy itself.
+    results_bytes = 2 * x.nbytes + gradients * scale.nbytes + 2 * 128 * 4
     assert (
         peak_bytes(lambda: forward_backward(normkit.ada_layer_norm, (x, scale, shift), dy), "cpu")
         == results_bytes
