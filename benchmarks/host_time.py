@@ -1,7 +1,7 @@
 """What a call costs the host, beside the stock PyTorch expression that it replaces.
 
-    python benchmarks/host_time.py          # CPU tensors
-    normkit run benchmarks/host_time.py     # the virtual NPU too, and tiling
+    python benchmarks/host_time.py          # CPU tensors, and tiling
+    normkit run benchmarks/host_time.py     # the virtual NPU too
 
 The tensors are tiny, so the time is nearly all overhead. It is the CPU time of the calling thread.
 """
@@ -20,9 +20,8 @@ from torch.nn import functional
 
 import normkit
 from normkit import aclnn, native
-from normkit.aclnn.handles import Handles
-from normkit.aclnn.sim import sim_package
-from normkit.ops import OPERATORS
+from normkit.aclnn import host
+from normkit.ops import OPERATORS, Operator
 
 ROUNDS, CALLS = 31, 100
 WIDTH = 16
@@ -127,27 +126,21 @@ def compare(name: str, backward: bool, on_npu: bool) -> str:
     return " | ".join(["", *cells, *(f"{ratio:.2f}" for ratio in ratios), ""]).strip()
 
 
-def phase_one_micros(op_type: str, inputs: list, attrs: list, outputs: list) -> float:
-    """Phase one of an aclnn call: the checks, the planner and the stand-in's own work."""
-    package, size, executor = sim_package(op_type), ctypes.c_uint64(), ctypes.c_void_p()
-    signature, (prepare, launch) = package.signatures[op_type], package.entry_points(op_type)
-    passed, attrs, outputs = signature.arrange(inputs, attrs, outputs)
-    with Handles(aclnn.sim_library()) as handles:
-        arguments = [*map(handles.tensor, passed), *map(handles.attr, signature.attr_kinds, attrs)]
-        arguments += [*map(handles.tensor, outputs), ctypes.byref(size), ctypes.byref(executor)]
-        start = time.thread_time()
-        status = prepare(*arguments)
-        elapsed = time.thread_time() - start
-    assert status == 0
-    launch(None, ctypes.c_uint64(0), executor, None)  # With no workspace this only frees the executor.
-    aclnn.sim_library().ascsim_host_take_errors()
-    return elapsed * 1e6
+def tiling_micros(operator: Operator, arguments: tuple) -> float:
+    """The operator's tiling function, which is its checks and its planner, as the stand-in times it."""
+    call, count = operator.arguments(*arguments), operator.input_count
+    host.tile(
+        operator.op_type, [None if t is None else (t.shape, t.dtype) for t in call[:count]], call[count:]
+    )
+    read = aclnn.sim_library().ascsim_host_last_tiling_micros
+    read.restype = ctypes.c_double
+    return read()
 
 
 def print_tiling_times() -> None:
     draw, operators = random.Random(0), {operator.name: operator for operator in OPERATORS}
     times: dict[str, list[float]] = {}
-    empty = partial(torch.empty, dtype=torch.bfloat16)
+    empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
     for _ in range(200):
         batch, tokens, heads = draw.randint(1, 2), draw.randint(256, 8192), draw.randint(8, 40)
         x, row = empty(batch, tokens, heads * 128), empty(batch, 1, heads * 128)
@@ -160,10 +153,7 @@ def print_tiling_times() -> None:
             "norm_rope_grad": (q, table, table, q, head_rstd, None, weight),
         }
         for name, given in calls.items():
-            operator = operators[name]
-            call, count = operator.arguments(*given), operator.input_count
-            elapsed = phase_one_micros(operator.op_type, call[:count], call[count:], operator.allocate(*call))
-            times.setdefault(name, []).append(elapsed)
+            times.setdefault(name, []).append(tiling_micros(operators[name], given))
     print("\n| Operator | Median, us | 90th percentile, us |\n|---|--:|--:|")
     for name, samples in times.items():
         print(
@@ -182,8 +172,7 @@ def main() -> None:
         for backward in (False, True):
             for name in FUNCTIONS:
                 print(compare(name, backward, on_npu), flush=True)
-    if on_npu:
-        print_tiling_times()
+    print_tiling_times()
 
 
 if __name__ == "__main__":

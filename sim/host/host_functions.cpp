@@ -1,6 +1,7 @@
 #include "host_functions.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "errors.h"
 #include "register/op_impl_registry.h"
@@ -8,6 +9,8 @@
 
 namespace ascsim::host {
 namespace {
+
+thread_local double lastTilingMicros = 0;
 
 // Operator code cannot make a context, in CANN or here.
 template <class Context>
@@ -107,6 +110,10 @@ void InferDataType(const OpRecord& op, Node& node) {
     Call<gert::InferDataTypeContext>(op.functions.inferDataType, context, "InferDataType", kInferenceError);
 }
 
+double LastTilingMicros() {
+    return lastTilingMicros;
+}
+
 Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
     if (node.inGraph) {
         // Compiling for static shapes, GE leaves out an optional output that no node reads.
@@ -118,7 +125,10 @@ Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
                         chip.unifiedBufferBytes - chip.reservedBufferBytes, chip.l2Bytes,
                         chip.architecture == Architecture::k950};
     Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));
+    const auto start = std::chrono::steady_clock::now();
     Call<gert::TilingContext>(op.functions.tiling, context, "tiling", kTilingError);
+    lastTilingMicros =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
 
     const gert::TilingData& raw = *context.GetRawTilingData();
     if (context.GetBlockDim() == 0) {

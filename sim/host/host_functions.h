@@ -31,5 +31,7 @@ Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph);
 void InferShape(const OpRecord& op, Node& node);
 void InferDataType(const OpRecord& op, Node& node);
 Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip);
+// How long the operator's own function took in this thread's last RunTiling.
+double LastTilingMicros();
 
 }  // namespace ascsim::host

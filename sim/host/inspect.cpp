@@ -157,6 +157,10 @@ ASCSIM_HOST_API int32_t ascsim_host_load_package(const char* vendorDirectory) {
     return StatusOf([&] { LoadPackage(vendorDirectory); });
 }
 
+ASCSIM_HOST_API double ascsim_host_last_tiling_micros() {
+    return LastTilingMicros();
+}
+
 ASCSIM_HOST_API const char* ascsim_host_soc() {
     return SelectedSoc();
 }

@@ -20,7 +20,8 @@ struct Registry {
     std::map<std::string, OpRecord> ops;
     std::vector<OpSchema> prototypes;
     TilingLayouts tilingLayouts;
-    std::set<std::string> socNames;  // keeps every name that SelectedSoc has returned alive
+    std::map<std::string, void*> kernelEntries;  // by path
+    std::set<std::string> socNames;              // keeps every name that SelectedSoc has returned alive
     const char* soc = nullptr;
 };
 
@@ -180,7 +181,11 @@ const OpRecord& FindOp(const std::string& opType) {
 }
 
 KernelEntry LoadKernel(const std::string& path) {
-    void* entry = dlsym(OpenLibrary(path), "ascsim_kernel_entry");
+    const std::lock_guard lock(TheRegistry().mutex);
+    void*& entry = TheRegistry().kernelEntries[path];
+    if (entry == nullptr) {
+        entry = dlsym(OpenLibrary(path), "ascsim_kernel_entry");
+    }
     // To an executor a null entry means that there is nothing to launch.
     if (entry == nullptr) {
         throw Failure(kKernelNotFound, path + " is not a kernel built by the stand-in toolkit");

@@ -93,6 +93,14 @@ def test_a_failed_compile_is_remembered_until_a_build_is_asked_for(compiler, mon
     assert sorted(file.suffix for file in path.parent.iterdir()) == [".lock", ".so"]
 
 
+def test_a_compile_that_was_stopped_is_not_held_against_the_compiler(compiler, monkeypatch):
+    compiler.program.write_text("#!/bin/sh\nkill -TERM $$\n")
+    monkeypatch.setenv("NORMKIT_LAUNCHER", "native")
+    for _ in range(2):
+        with pytest.raises(native.CompileFailed, match="ended by signal 15"):
+            native.load("cpu")
+
+
 def test_an_npu_call_warns_once_of_a_failed_compile_and_goes_on(compiler, monkeypatch):
     compiler.broken.touch()
     monkeypatch.setattr(native, "_libraries", lambda device: [build.call_path()])

@@ -10,6 +10,7 @@ import torch
 from random_calls import each_operator, small_arguments
 
 from normkit import aclnn
+from normkit.aclnn import host
 from normkit.aclnn.handles import Handles
 from normkit.aclnn.package import dtype_code, plain_attr
 from normkit.aclnn.sim import sim_package
@@ -49,6 +50,7 @@ class Call:
         self.signature, self.count = package.signatures[operator.op_type], operator.input_count
         self.prepare, self.launch = package.entry_points(operator.op_type)
         self.attrs = list(map(plain_attr, self.signature.attr_kinds, args[self.count :]))
+        self.attrs += [[]] * (self.signature.attrs[-1:] == ("views",))
         tensors = (*args[: self.count], *operator.allocate(*args))
         # The memory is twice as long as the tensor, so a wrong shape gets past the runtime to tiling.
         self.memory = [None if t is None else t.flatten().repeat(2) for t in tensors]
@@ -97,10 +99,13 @@ def call(operator):
 
 
 def test_null_arguments(operator, call):
-    schema = operator.overload._schema.arguments
+    definition = host.op_def(operator.op_type)
+    ports = (*definition["inputs"], *definition["outputs"])
     for index, view in call.with_elements():
-        if index >= call.count or not isinstance(schema[index].type, torch.OptionalType):
+        if not ports[index]["optional"]:
             call.assert_refused("a null tensor", views={index: None})
+        elif index >= call.count:
+            call.assert_runs(views={index: None})
         call.assert_refused("a null address", views={index: replace(view, address=0)})
     call.assert_refused("a null size", results=(None, byref(call.executor)))
     call.assert_refused("a null executor", results=(byref(call.size), None))

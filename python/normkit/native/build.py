@@ -128,6 +128,8 @@ class Library:
             command = [*compiler, *self.flags, *shared, str(self.source), "-o", str(partial), *self.links]
             try:
                 result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                if result.returncode < 0:  # The job was stopped, which says nothing about the next one.
+                    raise CompileFailed(f"the compiler was ended by signal {-result.returncode}")
                 if result.returncode != 0:
                     self.failure_record(compiler).write_text(result.stderr[-2000:])
                     raise CompileFailed(f"{self.source.name} did not compile:\n{result.stderr[-2000:]}")

@@ -261,6 +261,9 @@ private:
         if (const int32_t status = signature_.prepare(acl_.prepare, arguments.All(), prepared); status != 0) {
             return status;
         }
+        if (prepared.workspaceSize == 0) {
+            return RunPhaseTwo(arguments, prepared, nullptr, stream);
+        }
         // torch_npu keeps one such workspace for each stream, for use on this thread.
         const at::Tensor workspace = at_npu::native::allocate_workspace(prepared.workspaceSize, stream);
         return RunPhaseTwo(arguments, prepared, const_cast<void*>(workspace.storage().data()), stream);

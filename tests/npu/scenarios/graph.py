@@ -41,17 +41,20 @@ def check_a_block_compiles_once_for_dynamic_shapes():
 
 
 def check_every_operator_becomes_its_own_node():
-    shapes = [min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()) for case in CASES]
+    # The first and last of each. Their strided inputs reach a GE node dense, with no views.
+    ends = [{case.operator.name: case for case in order} for order in (CASES[::-1], CASES)]
+    cases = list({case.name: case for end in ends for case in end.values()}.values())
+    shapes = [min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()) for case in cases]
     arguments = [
-        case.arguments(shape, torch.bfloat16, "npu") for case, shape in zip(CASES, shapes, strict=True)
+        case.arguments(shape, torch.bfloat16, "npu") for case, shape in zip(cases, shapes, strict=True)
     ]
-    overloads = [case.operator.overload for case in CASES]
+    overloads = [case.operator.overload for case in cases]
 
     def call_all(arguments):
         return [overload(*args) for overload, args in zip(overloads, arguments, strict=True)]
 
     (run,) = run_compiled(call_all, lambda compiled: compiled(arguments), dynamic=False)
-    assert [node.type for node in run.nodes] == [case.operator.op_type for case in CASES]
+    assert [node.type for node in run.nodes] == [case.operator.op_type for case in cases]
     run.replay()
 
 
