@@ -28,6 +28,9 @@ def python_calls():
 
 
 class Draws(random.Random):
+    def __new__(cls, seed, device):
+        return super().__new__(cls, seed)  # Python 3.10 would refuse the second argument.
+
     def __init__(self, seed, device):
         super().__init__(seed)
         self.device, self.dtype = device, self.choice(DTYPES)
@@ -155,8 +158,12 @@ def assert_paths_agree(make_call, seed, device="cpu", around=None):
 
 def spoilt(argument, draw):
     if isinstance(argument, torch.Tensor):
-        wrong = argument[..., 1:], argument[0], argument[None], argument.detach().int(), argument.half()
-        return draw.choice((*wrong, argument.double(), argument[..., :0], argument.to("meta")))
+        if dtype := draw.choice((None, None, None, None, torch.int32, torch.float16, torch.float64)):
+            # Older releases of torch_npu cast with an operator that only CANN has.
+            return argument.detach().to("meta" if argument.is_meta else "cpu").to(dtype).to(argument.device)
+        return draw.choice(
+            (argument[..., 1:], argument[0], argument[None], argument[..., :0], argument.to("meta"))
+        )
     if isinstance(argument, list | tuple):
         return draw.choice((argument[1:], [*argument, 0], [-1] * len(argument), [7]))
     choices = {bool: (not argument,), int: (-9, -2, 0, 1, 3, 9), str: ("", "none", "rms")}
