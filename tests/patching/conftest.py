@@ -4,6 +4,8 @@ from importlib import import_module
 import pytest
 import torch
 
+from normkit import native
+
 # These import torch_npu if it is installed, which fails without CANN. They look once, when imported.
 with pytest.MonkeyPatch.context() as hidden:
     hidden.setitem(sys.modules, "torch_npu", None)
@@ -16,11 +18,14 @@ with pytest.MonkeyPatch.context() as hidden:
 def on_call(monkeypatch):
     """Gives a function the arguments of each run of row_norm and norm_rope. Tracing does not count."""
 
+    # The first call loads the native path, if it is there, and that sets the shortcuts.
+    torch.ops.normkit.row_norm(torch.ones(1))
+
     def listen(record):
         running = []
-        for overload in (torch.ops.normkit.row_norm.default, torch.ops.normkit.norm_rope.default):
 
-            def recording(*args, run=overload._op, declared=overload._schema.arguments, **kwargs):
+        def recorded(run, declared):
+            def recording(*args, **kwargs):
                 # The autograd kernel calls the operator a second time.
                 if type(args[0]) is torch.Tensor and not running:
                     defaults = {argument.name: argument.default_value for argument in declared}
@@ -31,7 +36,13 @@ def on_call(monkeypatch):
                 finally:
                     running.pop()
 
-            monkeypatch.setattr(overload, "_op", recording)
+            return recording
+
+        for name in ("row_norm", "norm_rope"):
+            overload = getattr(torch.ops.normkit, name).default
+            monkeypatch.setattr(overload, "_op", recorded(overload._op, overload._schema.arguments))
+            # The native path's shortcut would go past it. The tests that do not listen take that way.
+            monkeypatch.setitem(native.SHORTCUTS.operators, name, lambda *_: None)
 
     return listen
 

@@ -1,5 +1,6 @@
 """The tensor that a patched norm returns in eager mode: it waits for the scale and the shift."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from normkit._torch_internals import map_instances, without_storage, without_subclass_overrides
 from normkit.patching.expression import Expression
-from normkit.patching.operands import KERNEL_DTYPES, fits_rows, is_ordinary, keeps_whole_rows
+from normkit.patching.operands import KERNEL_DTYPES, is_ordinary, keeps_whole_rows, shape_fits_rows
 from normkit.patching.sites import Ending
 
 _MULTIPLY = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
@@ -43,6 +44,15 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run_on_values(func, args, kwargs)
+
+    # The usual next steps, spared the way through __torch_function__.
+    def __mul__(self, other: Any) -> Any:
+        result = _next_step(Tensor.mul, self, other)
+        return Tensor.__mul__(self, other) if result is None else result
+
+    def __add__(self, other: Any) -> Any:
+        result = _next_step(Tensor.add, self, other)
+        return Tensor.__add__(self, other) if result is None else result
 
     def can_fuse(self) -> bool:
         # Once there is a value, it may have been changed in place.
@@ -98,8 +108,12 @@ class _StockGradient(torch.autograd.Function):
         return None, None, *(next(grads) if need else None for need in needed)
 
 
+# Function.apply only adds support for torch.func, under which nothing is deferred.
+_apply: Any = super(torch.autograd.Function, _StockGradient).apply
+
+
 def _tied_to_operands(expression: Expression, *, with_data: bool) -> Any:
-    return _StockGradient.apply(expression, with_data, *expression.operands.values())  # type: ignore[no-untyped-call]
+    return _apply(expression, with_data, *expression.operands.values())
 
 
 def defer(expression: Expression) -> Deferred:
@@ -137,11 +151,18 @@ def _next_step(func: Any, deferred: Any, other: Any) -> Tensor | None:
 
 
 def _modulates(operand: Tensor, x: Tensor) -> bool:
+    return (
+        operand.dtype in KERNEL_DTYPES
+        and operand.device == x.device
+        and _is_laid_out_for(operand.shape, operand.stride(), x.shape)
+    )
+
+
+@lru_cache(maxsize=256)
+def _is_laid_out_for(shape: torch.Size, strides: tuple[int, ...], x_shape: torch.Size) -> bool:
     """A transposed operand could pass its layout on to the stock result, and the operator's is contiguous."""
-    strides = [
-        stride for size, stride in zip(operand.shape, operand.stride(), strict=True) if size > 1 and stride
-    ]
-    return fits_rows(operand, x) and strides == sorted(strides, reverse=True)
+    steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
+    return shape_fits_rows(shape, x_shape) and steps == sorted(steps, reverse=True)
 
 
 def _advance(expression: Expression, reached: Ending) -> Tensor:

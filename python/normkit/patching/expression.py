@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normkit._torch_internals import version_of
+from normkit.ops.row_norm import ROW_NORM
 from normkit.patching.recognition import PlainNorm
 from normkit.patching.sites import Ending
 
@@ -68,12 +69,10 @@ class Expression(NamedTuple):
     def run_fused(self) -> Tensor:
         self._check_unchanged()
         x, get = self.x, self.operands.get
-        scale, shift = (_with_rank_of(x, get(name)) for name in ("scale", "shift"))
+        scale, shift = _with_rank_of(x, get("scale")), _with_rank_of(x, get("shift"))
         # The caller has added the 1 to scale already.
         options = self.norm.eps, self.norm.norm, 0.0, self.dtype
-        out: Tensor = torch.ops.normkit.row_norm.default(
-            x, None, None, scale, shift, get("weight"), get("bias"), *options
-        )[0]
+        out: Tensor = ROW_NORM(x, None, None, scale, shift, get("weight"), get("bias"), *options)[0]
         return out
 
     def run_stock(self, stand_ins: Operands | None = None) -> Tensor:

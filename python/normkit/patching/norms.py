@@ -87,7 +87,7 @@ class NormForward(PatchedForward):
     def _write_down(
         self, site: Site, norm: PlainNorm, x: Tensor, tensors: dict[str, Tensor], repeats: bool
     ) -> Expression:
-        module, device = self.module, x.device.type
+        module, device = self.module, "cpu" if x.is_cpu else "npu"
         operands = {"x": x, **{role: tensors[name] for role, name in norm.affine.items()}}
 
         def stock_norm(given: dict[str, Tensor]) -> Any:

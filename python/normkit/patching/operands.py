@@ -1,5 +1,7 @@
 """Which tensors the operators take. Eager mode and the graph pass ask the same questions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,13 +9,12 @@ from normkit._torch_internals import surely
 from normkit.ops.row_norm import MAX_ROW_RANK
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ORDINARY = (Tensor, nn.Parameter)
 
 
-def is_ordinary(value: object) -> bool:
+def is_ordinary(value: Any) -> bool:
     """Whether this is a dense tensor and no subclass, such as DTensor, with rules of its own."""
-    if type(value) not in (Tensor, nn.Parameter):
-        return False
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    return type(value) in _ORDINARY and value.layout is torch.strided and not value.is_nested
 
 
 def has_kernel(x: Tensor) -> bool:
@@ -30,14 +31,12 @@ def keeps_whole_rows(index: object, x: Tensor) -> bool:
 
 def fits_rows(operand: Tensor, x: Tensor, *, whole_rows: bool = True) -> bool:
     """Whether ``x * operand`` has x's shape, and the operand a value for each column if it must."""
-    shape, x_shape = operand.shape, x.shape
-    if (
-        operand.dtype not in KERNEL_DTYPES
-        or operand.device != x.device
-        or not 1 <= len(shape) <= len(x_shape)
-    ):
-        return False
-    if whole_rows and not surely(shape[-1] == x_shape[-1]):
+    is_usable = operand.dtype in KERNEL_DTYPES and operand.device == x.device
+    return is_usable and shape_fits_rows(operand.shape, x.shape, whole_rows=whole_rows)
+
+
+def shape_fits_rows(shape: torch.Size, x_shape: torch.Size, *, whole_rows: bool = True) -> bool:
+    if not 1 <= len(shape) <= len(x_shape) or (whole_rows and not surely(shape[-1] == x_shape[-1])):
         return False
     return all(
         surely(size == 1) or surely(size == full)

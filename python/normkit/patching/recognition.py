@@ -18,8 +18,9 @@ from normkit._torch_internals import has_children, tensor_names, traced_value
 from normkit.patching.graph import fusion
 from normkit.patching.graph.nodes import cast_source, is_reshape, operation, unwidened
 from normkit.patching.graph.steps import is_step, norm_step
-from normkit.patching.operands import has_kernel, is_ordinary
+from normkit.patching.operands import is_ordinary
 from normkit.patching.recording import Recording
+from normkit.patching.shortcuts import take_shortcuts
 
 _SETTINGS = (bool, int, float, str, tuple, torch.Size, torch.dtype, type(None))
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
@@ -57,12 +58,25 @@ class Recogniser:
         """The plan for this call, or None if it must run the stock code; and the module's tensors."""
         if len(vars(module)) != self._attribute_count:
             self._read_attributes(module)
-        if not has_kernel(x) or has_children(module):
+        if has_children(module):
             return None, {}
-        device, strides = x.device, x.stride()
-        key: list[Any] = [type(module), type(module).forward, x.dtype, device, len(strides), x.shape[-1]]
-        key.append(torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type))
+        # This runs on every call, and a device's type is slow to read.
+        cls, device, shape, kind = type(module), x.device, x.shape, "cpu" if x.is_cpu else x.device.type
+        autocast = (
+            kind in ("cpu", "npu") and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        )
+        key: list[Any] = [
+            self._names,
+            cls,
+            cls.forward,
+            x.dtype,
+            device,
+            len(shape),
+            shape and shape[-1],
+            autocast,
+        ]
         if not x.is_contiguous():
+            strides = x.stride()
             key += [
                 (size == 1, sorted(strides).index(stride))
                 for size, stride in zip(x.shape, strides, strict=True)
@@ -75,7 +89,7 @@ class Recogniser:
                     return None, {}
                 tensors[name], value = value, (value.dtype, value.shape)
             key.append(value if type(value) in _SETTINGS else id(value))
-        return self._remembered(module, (self._names, *key), x, tensors), tensors
+        return self._remembered(module, tuple(key), x, tensors), tensors
 
     def typical_plan(self, module: nn.Module) -> Plan | None:
         """For bfloat16, before any input is seen. The parameters may be sharded, offloaded or unmade."""
@@ -122,8 +136,10 @@ class Recogniser:
             plan = self._plans.get(key, _DEPENDS_ON_SIZES)
         except TypeError:  # A tuple among the attributes holds a list.
             return None
+        if plan is not _DEPENDS_ON_SIZES:
+            return plan
         sized = key, x.shape, x.stride()
-        if plan is _DEPENDS_ON_SIZES and (plan := self._plans.get(sized, plan)) is _DEPENDS_ON_SIZES:
+        if (plan := self._plans.get(sized, plan)) is _DEPENDS_ON_SIZES:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             recording = Recording()
@@ -166,6 +182,7 @@ def _plan_of(
     fusion.fuse(graph)
     if not is_composite and len(_passes_over_x(graph)) >= len(stock_passes):
         return Plan(None, plain)
+    take_shortcuts(graph)
     return Plan(GraphModule(nn.Module(), graph).forward, plain)
 
 

@@ -19,6 +19,7 @@ from normkit.patching.forward import PatchedForward, is_wrapped
 from normkit.patching.graph.backend import fuse_module
 from normkit.patching.graph.fusion import Finding
 from normkit.patching.operands import is_ordinary
+from normkit.patching.shortcuts import take_shortcuts
 
 _STOCK, _UNTRACED, _WHOLE, _PIECES, _KNOWN_GRAPHS = "stock", "untraced", "whole", "pieces", "known graphs"
 _numbers = itertools.count()
@@ -188,7 +189,7 @@ def _backend(graph_module: GraphModule, example_inputs: Any) -> Callable[..., An
         (next((paths[module] for module in reversed(finding.modules) if module in paths), ""), finding)
         for finding in fuse_module(graph_module)
     ]
-    _restore_checkpoints(graph_module)
+    _prepare_to_run(graph_module)
     forward = graph_module.forward
 
     def run(*inputs: Any) -> Any:
@@ -205,11 +206,12 @@ def _backend(graph_module: GraphModule, example_inputs: Any) -> Callable[..., An
     return run
 
 
-def _restore_checkpoints(graph_module: GraphModule) -> None:
-    """Dynamo's stand-in for a checkpoint counts on a compiler: by itself it would draw dropout afresh."""
+def _prepare_to_run(graph_module: GraphModule) -> None:
     for module in graph_module.modules():
         if isinstance(module, GraphModule):
+            take_shortcuts(module.graph)
             for node in module.graph.nodes:
+                # Dynamo's stand-in counts on a compiler: by itself it would draw dropout afresh.
                 if internals.is_traced_checkpoint(node):
                     node.target = _checkpoint
             module.recompile()
