@@ -135,3 +135,18 @@ def test_the_traffic_benchmark_runs_and_each_form_moves_fewer_bytes(run_script, 
     stock, eager, traced = (int(share) for share in re.findall(r"(\d+)%", printed))
     assert stock == 0 < eager < traced
     assert "trace=True" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_coverage_script_tells_a_covered_class_from_one_with_a_site_left(run_script):
+    printed = run_script(
+        "benchmarks/patch_coverage.py", "--classes", "DiTTransformer2DModel", "LatteTransformer3DModel"
+    )
+    assert re.search(r"DiTTransformer2DModel +covered", printed)
+    assert re.search(r"LatteTransformer3DModel +partly +\d+ +1 modulations", printed)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_host_time_runs(run_script):
+    threads = torch.get_num_threads()
+    assert run_script("benchmarks/patched_step.py", "--rounds=1").count("trace=True") == 2
+    torch.set_num_threads(threads)
