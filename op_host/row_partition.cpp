@@ -80,6 +80,7 @@ public:
         partition.teams = narrow(Teams(split));
         partition.teamCores = narrow(split.teamCores);
         partition.width = narrow(geometry_.width);
+        partition.pitch = narrow(geometry_.pitch);
         partition.sliceWidth = narrow(split.sliceWidth);
         partition.slices = narrow(split.slices);
         partition.slicesPerCore = narrow(split.slicesPerCore);
@@ -184,8 +185,7 @@ private:
         };
         int64_t fitting = 0;
         int64_t fittingBytes = 0;
-        int64_t tooTall =
-            std::min({Span(split), kMaxTileRows, kMaxInstructionLanes / PitchFor(split.sliceWidth)});
+        int64_t tooTall = std::min({Span(split), kMaxTileRows, kMaxInstructionLanes / Pitch(split)});
         int64_t tooManyBytes = tooTall > 0 ? bytesFor(tooTall) : 0;
         if (tooManyBytes <= room) {
             return tooTall;
@@ -226,7 +226,7 @@ private:
         TileShape tile{};
         tile.inner = grain_ > 1 ? std::min(rows, grain_) : rows;
         tile.outer = rows / tile.inner;
-        tile.pitch = PitchFor(split.sliceWidth);
+        tile.pitch = Pitch(split);
         tile.copies = CeilDiv64(tile.Rows(), chunks.factors);
         tile.sumCopies = CeilDiv64(tile.Rows(), chunks.sums);
         tile.slots = slots;
@@ -335,6 +335,9 @@ private:
                bytesNeeded_(tile) <= chip_.unifiedBufferBytes;
     }
 
+    int64_t Pitch(const Split& split) const {
+        return split.sliced ? PitchFor(split.sliceWidth) : geometry_.pitch;
+    }
     int64_t Grains() const { return geometry_.groupRows / grain_; }
     int64_t UnitRows(const Split& split) const { return CeilDiv64(Grains(), split.parts) * grain_; }
 

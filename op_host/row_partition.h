@@ -14,6 +14,7 @@ struct RowGeometry {
     int64_t groupRows;
     int64_t innerRows;  // along the last axis: a run, which is evenly spaced in every operand
     int64_t width;
+    int64_t pitch;  // of whole rows in a tile
     int64_t sliceStep;
     int64_t widestSlice;
     bool stacksRuns;  // a tile may hold several runs

@@ -27,6 +27,7 @@ RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps) {
     geometry.groupRows = problem.Rows(steps.groupAxes);
     geometry.innerRows = problem.sizes.back();
     geometry.width = problem.width;
+    geometry.pitch = steps.pitch;
     geometry.stacksRuns = true;
     geometry.sliceStep = kCopyStep;
     geometry.widestSlice = kMaxRowWidth;
@@ -38,7 +39,7 @@ RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps) {
         const int64_t head = problem.rotation->headWidth;
         geometry.stacksRuns = false;
         geometry.sliceStep = head;
-        geometry.widestSlice = head % kShortPitchStep == 0 ? head * kMaxRepeats : head;
+        geometry.widestSlice = head % kBlockFloats == 0 ? head * kMaxRepeats : head;
     }
     return geometry;
 }

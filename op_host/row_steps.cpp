@@ -18,6 +18,7 @@ public:
         steps_.normalises = problem.Has(kSpread);
         steps_.key = steps_.normalises ? 0 : kKeyNoNorm;
         steps_.groupAxes = GroupAxes();
+        steps_.pitch = PacksRows() ? problem.width : PitchFor(problem.width);
         for (size_t role = 0; role < kRoles; ++role) {
             tiling_.arrays[role].type = problem.operands[role].type;
         }
@@ -105,6 +106,26 @@ private:
             }
         }
         return axes;
+    }
+
+    // Rows such as 72 wide start on a block in float32 but not in 16 bits. Padded, each would be a burst of
+    // its own that starts or ends inside a block. They need no padding if no copy starts at a row within a
+    // run.
+    bool PacksRows() const {
+        const int64_t width = problem_.width;
+        const int64_t run = problem_.sizes[kRowAxes - 1] * width;
+        const auto isPacked = [&](Role role) {
+            const RowAxes& strides = problem_.operands[role].strides;
+            return !problem_.Has(role) || (strides[kRowAxes - 1] == width &&
+                                           (run % kShortPitchStep == 0 || strides[kRowAxes - 2] == run ||
+                                            problem_.sizes[kRowAxes - 2] == 1));
+        };
+        const auto isHeld = [this](Role role) { return !VariesInGroup(role); };
+        const std::array<Role, 4> rows{kX, kY, kGrad, kGradTotal};
+        const std::array<Role, 4> shared{kGate, kScale, kShift, kGradScale};
+        return width <= kLongestShortRow && width % kBlockFloats == 0 &&
+               std::all_of(rows.begin(), rows.end(), isPacked) &&
+               std::all_of(shared.begin(), shared.end(), isHeld);
     }
 
     bool VariesInGroup(Role role) const {
@@ -211,10 +232,12 @@ private:
         plan.tablePerHead = given.acrossHeads
                                 ? given.headStrides[0] != 0 || given.headStrides[1] != 0
                                 : problem_.Varies(kCos, kRowAxes - 1) || problem_.Varies(kSin, kRowAxes - 1);
-        const bool packsHeads = given.acrossHeads && plan.headWidth % kShortPitchStep == 0;
-        plan.tablePitch = packsHeads ? plan.headWidth : narrow(PitchFor(given.headWidth));
+        const int64_t headPitch =
+            given.headWidth % kBlockFloats == 0 ? given.headWidth : PitchFor(given.headWidth);
+        plan.tablePitch = narrow(given.acrossHeads ? headPitch : steps_.pitch);
 
-        const bool spreadsEntries = plan.entryPerPair || plan.entryStride != 1;
+        const bool landsOnBlocks = plan.tablePitch * BytesOf(problem_.operands[kCos].type) % kBlockBytes == 0;
+        const bool spreadsEntries = plan.entryPerPair || plan.entryStride != 1 || !landsOnBlocks;
         plan.entryPitch = spreadsEntries ? narrow(RoundUp64(plan.span, kShortPitchStep)) : plan.tablePitch;
         if (given.interleaved) {
             plan.pairing = IsFloat32(rotated) ? Pairing::kGatherPairs : Pairing::kSwapWords;

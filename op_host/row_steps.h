@@ -10,6 +10,7 @@ namespace nk {
 struct RowSteps {
     uint32_t key = 0;
     size_t groupAxes = 0;  // the leading axes that number the groups
+    int64_t pitch = 0;     // of whole rows in a tile
     bool backward = false;
     bool normalises = false;
     std::array<bool, kFactors> factors{};

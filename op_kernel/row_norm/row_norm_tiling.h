@@ -78,6 +78,7 @@ struct RowPartition {
     uint32_t teams;
     uint32_t teamCores;
     uint32_t width;
+    uint32_t pitch;  // of whole rows in a tile
     uint32_t sliceWidth;
     uint32_t slices;
     uint32_t slicesPerCore;

@@ -164,7 +164,7 @@ private:
         visit.column = visit.slice * cut_.sliceWidth;
         visit.tile.stride = cut_.width;
         visit.tile.columns = Smaller(cut_.sliceWidth, cut_.width - visit.column);
-        visit.tile.pitch = PitchFor(visit.tile.columns);
+        visit.tile.pitch = kSliced ? PitchFor(visit.tile.columns) : cut_.pitch;
         return true;
     }
 

@@ -155,7 +155,7 @@ def check_norm_rope(draw, norm, across_heads):
 
 
 def check_random_norm_rope(rng, most_elements):
-    head = max(random_size(rng, 1024), 4) if rng.random() < 0.5 else rng.choice([64, 96, 128])
+    head = max(random_size(rng, 1024), 4) if rng.random() < 0.5 else rng.choice([64, 72, 96, 128])
     norm = rng.choice(["rms", "rms", "layer", "none"])
     across_heads = norm != "none" and rng.random() < 0.4
     heads = random_size(rng, 300 if rng.random() < 0.3 else 40)

@@ -44,7 +44,7 @@ def test_random_rotations(rng, soc):
 
 # Drawn shapes are too small for these: several tiles and bands on a core, and tiles of several runs.
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("shape", [(2, 30000, 5), (3, 700, 25, 16), (2, 900, 90, 4), (150, 7000)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 30000, 5), (3, 700, 25, 8), (2, 900, 90, 4), (150, 7000)], ids=str)
 def test_many_rows_on_each_core(shape, seed):
     rng = random.Random(seed)
     check_row_norm(Draw(rng, shape), ["layer", "rms", "none"][seed])
