@@ -11,8 +11,8 @@ namespace nk {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
-constexpr int64_t kMostSmallCopies = 16;  // rows of the signs
-constexpr uint8_t kGatherRows = 4;        // a power of two
+constexpr int64_t kMostSmallCopies = 8;  // rows of the signs
+constexpr uint8_t kGatherRows = 4;       // a power of two
 
 class RowLayout {
 public:
@@ -53,6 +53,12 @@ public:
         tiling_.modulation = Floats(perToken ? lanes_ : 0, BankHalf::kHigh);
         tiling_.scaleTerm = Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
         PlaceColumnVectors(sums, BankHalf::kHigh);
+        for (size_t index = 0; index < tiling_.factors.foldCount; ++index) {
+            const Fold& fold = tiling_.factors.folds[index];
+            if (LandsInFactor(fold)) {
+                tiling_.arrays[fold.role].staging = tiling_.factors.buffers[fold.factor];
+            }
+        }
         if (spareIsLow) {
             PlaceScratch();
         } else {
@@ -88,14 +94,20 @@ private:
         return plan.tablePerHead ? tile_.Rows() : tile_.outer;
     }
 
+    // A float32 operand that starts a factor lands right there.
+    bool LandsInFactor(const Fold& fold) const {
+        return fold.op == FoldOp::kSet && tiling_.arrays[fold.role].type == ElementType::kFloat32;
+    }
+
     // Between two visits the tiles laid out so far take the held operands as they land, or a team's table.
     void BorrowIdleTiles() {
-        ColumnFactorPlan& factors = tiling_.factors;
-        const Fold* folds = factors.folds;
+        const Fold* folds = tiling_.factors.folds;
+        const Fold* end = folds + tiling_.factors.foldCount;
         int64_t landed = 0;
-        for (const Fold* fold = folds; fold != folds + factors.foldCount; ++fold) {
-            if (std::none_of(folds, fold,
-                             [fold](const Fold& earlier) { return earlier.role == fold->role; })) {
+        for (const Fold* fold = folds; fold != end; ++fold) {
+            const bool isReadAgain =
+                std::any_of(fold + 1, end, [fold](const Fold& later) { return later.role == fold->role; });
+            if (!isReadAgain && !LandsInFactor(*fold)) {
                 tiling_.arrays[fold->role].staging = BufferAt(landed);
                 landed += Padded(tile_.pitch) * BytesOf(tiling_.arrays[fold->role].type);
             }
@@ -155,7 +167,8 @@ private:
             steps_.backward && !steps_.gathersTable[1] && plan.turned / 2 % (2 * kRepeatFloats) != 0;
         plan.tables[1] =
             Floats(tableRows_ * plan.tablePitch, readsSinCrosswise ? BankHalf::kHigh : BankHalf::kLow);
-        plan.signCopies = static_cast<uint8_t>(std::min(tableRows_, kMostSmallCopies));
+        plan.signCopies = static_cast<uint8_t>(
+            std::min(std::max(tableRows_, tile_.pitch / plan.tablePitch), kMostSmallCopies));
         plan.signs = Floats(plan.signCopies * int64_t{plan.tablePitch}, BankHalf::kHigh);
         plan.entries = Floats(steps_.gathersTable[1] ? tableRows_ * plan.entryPitch : 0);
         // One Gather can take several rows if no lane lies between them.

@@ -60,12 +60,13 @@ public:
             Stream(tiling_.lateIn, kScale, VariesInGroup(kScale));
             Stream(tiling_.lateIn, kShift);
         }
-        Hold(kMultiplier, kScale, FoldOp::kMultiply);
-        Hold(kMultiplier, kWeight, FoldOp::kMultiply);
+        // The addend comes first: it reads the scale, which may have landed in the multiplier.
         if (Hold(kAddend, kBias, FoldOp::kAdd)) {
             Hold(kAddend, kScale, FoldOp::kMultiply);
         }
         Hold(kAddend, kShift, FoldOp::kAdd);
+        Hold(kMultiplier, kScale, FoldOp::kMultiply);
+        Hold(kMultiplier, kWeight, FoldOp::kMultiply);
         if (problem_.rotation) {
             Rotation(*problem_.rotation, tiling_.lateIn, kX);
             ChooseTableFactor();

@@ -56,7 +56,7 @@ private:
         job.axes = static_cast<uint8_t>(array.streamed ? kRowAxes : steps_.groupAxes);
         // Where the parameters repeat along a row, each period of the row counts as one more part.
         job.width = problem_.period > 0 ? problem_.period : problem_.width;
-        job.parts = array.streamed ? 1 : cut.parts * (problem_.width / job.width);
+        job.parts = array.streamed ? 1 : cut.parts * static_cast<uint32_t>(problem_.width / job.width);
         for (size_t axis = 0; axis < job.axes; ++axis) {
             job.keptAxes |= problem_.Varies(gradient, axis) ? 1U << axis : 0U;
         }
@@ -83,8 +83,10 @@ private:
         job.tileColumns = static_cast<uint16_t>(columns);
         job.tileRows = static_cast<uint16_t>(rows);
         job.tileParts = static_cast<uint16_t>(kLandingLanes / (rows * pitch));
-        job.pieces = (job.keepsColumns ? CeilDiv64(job.width, columns) : 1) *
-                     (keepsLast ? keptRows / lastSize * CeilDiv64(lastSize, rows) : keptRows);
+        const int64_t pieces = (job.keepsColumns ? CeilDiv64(job.width, columns) : 1) *
+                               (keepsLast ? keptRows / lastSize * CeilDiv64(lastSize, rows) : keptRows);
+        Require(pieces <= UINT32_MAX, "a gradient of this call has too many elements");
+        job.pieces = static_cast<uint32_t>(pieces);
     }
 
     const RowProblem& problem_;

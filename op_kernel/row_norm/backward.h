@@ -29,6 +29,7 @@ public:
         }
         if (columns) {
             bench_.RequestFactors(visit);
+            sums_.Open<Key::kSliced>(visit);
         }
         Fence<HardEvent::MTE2_V>();
         if constexpr (Key::kNormalises) {
@@ -38,7 +39,6 @@ public:
         }
         if (columns) {
             bench_.BuildFactors(visit.tile.pitch);
-            sums_.Open<Key::kSliced>(visit);
         }
     }
 

@@ -237,9 +237,9 @@ constexpr uint32_t kMaxSumTerms = 2;
 
 // A parameter's gradient: the sum of its terms over the parts and over each axis that it does not keep.
 struct SumJob {
-    int64_t parts;
     int64_t width;
-    int64_t pieces;  // tiles of the gradient; the cores take them in turn
+    uint32_t parts;
+    uint32_t pieces;  // tiles of the gradient; the cores take them in turn
     SumTerm terms[kMaxSumTerms];
     uint16_t tileParts;
     uint16_t tileRows;  // along the last of its axes

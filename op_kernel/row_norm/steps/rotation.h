@@ -20,15 +20,21 @@ public:
 
     __aicore__ inline void Prepare(bool backward) const { tables_.Prepare(backward); }
 
+    // Where there is a swapped weight, it takes the signs once, in place of every tile's sin.
     __aicore__ inline void OpenColumns(const Tile& tile) const {
+        const uint32_t heads = tile.columns / plan_.headWidth;
         for (uint32_t factor = kMultiplier; factor <= kAddend; ++factor) {
-            const auto swapped = static_cast<Factor>(factor + kSwappedMultiplier);
-            if (bench_.Holds(swapped)) {
-                tables_.GatherRows(bench_.Held(swapped).FirstRow(),
-                                   bench_.Held(static_cast<Factor>(factor)).FirstRow(), plan_.tablePitch,
-                                   plan_.partners, tile.columns / plan_.headWidth);
-                bench_.Held(swapped).Repeat(tile.pitch);
+            const auto which = static_cast<Factor>(factor + kSwappedMultiplier);
+            if (!bench_.Holds(which)) {
+                continue;
             }
+            const ColumnVector swapped = bench_.Held(which);
+            tables_.GatherRows(swapped.FirstRow(), bench_.Held(static_cast<Factor>(factor)).FirstRow(),
+                               plan_.tablePitch, plan_.partners, heads);
+            if (bench_.Holds(kSwappedMultiplier)) {
+                tables_.ApplySigns(swapped.FirstRow(), heads);
+            }
+            swapped.Repeat(tile.pitch);
         }
     }
 

@@ -119,8 +119,14 @@ public:
                 GatherRows(Data(table), entries, plan_.entryPitch, plan_.offsets[table], rows.rows);
             }
         }
-        Signs().Apply<Op::kMul>(Data(kSinTable), Data(kSinTable), rows);
+        if (!bench_.Holds(kSwappedMultiplier)) {
+            ApplySigns(Data(kSinTable), rows.rows);
+        }
         return rows;
+    }
+
+    __aicore__ inline void ApplySigns(const Floats& heads, uint32_t count) const {
+        Signs().Apply<Op::kMul>(heads, heads, Tile{0, 0, count, plan_.turned, plan_.tablePitch});
     }
 
     __aicore__ inline Floats Data(uint32_t table) const { return bench_.At(plan_.tables[table]); }
