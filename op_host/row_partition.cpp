@@ -312,9 +312,16 @@ private:
         work.coreBytes = rows * Real(split.sliceWidth) * (costs_.elementBytes + rereadBytes);
         work.memoryBytes =
             (tile.slots == 1 ? kSingleSlotSlowdown : 1) * elements * costs_.elementBytes + sumBytes;
+        // Once some cores have run out of units, the others may be too few to keep the memory busy.
+        const int64_t units = geometry_.groups * split.parts;
+        work.memoryBytes *= (1 + Real(RoundUp64(units, Teams(split))) / Real(units)) / 2;
         work.cachedBytes = columns * costs_.heldBytes + sumBytes;
         (staysInCache ? work.cachedBytes : work.memoryBytes) += elements * rereadBytes;
         work.serialCycles = sweeps * passes * 2 * kCopyLatency + sumBytes / kCacheBytesPerCycle;
+        // The vector unit waits for each later unit's held operands, which arrive behind a tile.
+        const double tileBytes =
+            Real(tile.Rows() * tile.pitch * Teams(split) * split.teamCores) * costs_.elementBytes / 2;
+        work.vectorCycles += (sweeps - 1) * tileBytes / MemoryBytesPerCycle(chip_);
         if (tile.tableLanes > 0) {
             const double tableBytes = Real(kMomentArrays * tile.tableLanes) * sizeof(float);
             work.serialCycles += kSyncAllCycles + kCopyLatency + tableBytes / kCoreBytesPerCycle;

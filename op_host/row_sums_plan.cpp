@@ -62,6 +62,19 @@ private:
         }
     }
 
+    // Into how many pieces to cut the columns, so that the rows then deal out most evenly.
+    static int64_t ColumnCuts(int64_t rows, bool stacksRows, int64_t cores) {
+        constexpr int64_t kMostFurtherCuts = 3;
+        const int64_t least = std::max<int64_t>(cores / rows, 1);
+        const auto load = [&](int64_t cuts) { return Real(CeilDiv64(rows, cores / cuts)) / Real(cuts); };
+        int64_t best = least;
+        for (int64_t cuts = least + 1; stacksRows && cuts <= std::min(least + kMostFurtherCuts, cores);
+             ++cuts) {
+            best = load(cuts) < load(best) ? cuts : best;
+        }
+        return best;
+    }
+
     // About one piece for each of the job's cores, in tiles that take all the parts at once if they can.
     void Cut(SumJob& job, int64_t cores) const {
         const auto keeps = [&job](size_t axis) { return (job.keptAxes >> axis & 1U) != 0; };
@@ -72,14 +85,14 @@ private:
             keptRows *= keeps(axis) ? problem_.sizes[axis] : 1;
         }
         const int64_t parts = std::clamp<int64_t>(job.parts, 1, kLandingLanes / (8 * kColumnStep));
-        const int64_t share =
-            job.keepsColumns ? CeilDiv64(job.width, std::max<int64_t>(cores / keptRows, 1)) : job.width;
+        const int64_t columnCuts = job.keepsColumns ? ColumnCuts(keptRows, keepsLast, cores) : 1;
+        const int64_t share = CeilDiv64(job.width, columnCuts);
         const int64_t widest = std::min(kWidestTile, kLandingLanes / parts / kRepeatFloats * kRepeatFloats);
         const int64_t columns =
             std::min(RoundUp64(CeilDiv64(share, CeilDiv64(share, widest)), kColumnStep), job.width);
         const int64_t pitch = std::max<int64_t>(PitchFor(columns), kRepeatFloats);
-        const int64_t rows = std::min({keepsLast ? CeilDiv64(keptRows, cores) : lastSize, lastSize,
-                                       kTileLanes / pitch, kLandingLanes / parts / pitch});
+        const int64_t rows = std::min({keepsLast ? CeilDiv64(keptRows, cores / columnCuts) : lastSize,
+                                       lastSize, kTileLanes / pitch, kLandingLanes / parts / pitch});
         job.tileColumns = static_cast<uint16_t>(columns);
         job.tileRows = static_cast<uint16_t>(rows);
         job.tileParts = static_cast<uint16_t>(kLandingLanes / (rows * pitch));

@@ -44,9 +44,9 @@ enum Role : uint8_t {
 constexpr uint32_t kRoles = 22;
 static_assert(kRoles == kNoRole);
 
-// Every core copies the tiling data before it starts, at about a microsecond for 1.3 KB. So a buffer is named
-// by the block of the Unified Buffer where it starts. One that the plan leaves out is far outside, so a use
-// faults.
+// Every core copies the tiling data before it starts, which is modelled at a microsecond for 1.3 KB. So a
+// buffer is named by the block of the Unified Buffer where it starts. One that the plan leaves out is far
+// outside, so a use faults.
 using Buffer = uint16_t;
 constexpr Buffer kNoBuffer = UINT16_MAX;
 

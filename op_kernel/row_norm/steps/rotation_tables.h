@@ -184,9 +184,9 @@ private:
             for (uint32_t done = 1; done < plan_.gatherRows; done *= 2) {
                 Offset(offsets[done * count], offsets, CountAsFloat(done * rowBytes), done * count);
             }
+            // Other barriers come before the first Gather.
             AscendC::Cast(offsets.ReinterpretCast<int32_t>(), offsets, AscendC::RoundMode::CAST_RINT,
                           plan_.gatherRows * count);
-            AscendC::PipeBarrier<PIPE_V>();
         }
     }
 
