@@ -321,7 +321,7 @@ private:
         // The vector unit waits for each later unit's held operands, which arrive behind a tile.
         const double tileBytes =
             Real(tile.Rows() * tile.pitch * Teams(split) * split.teamCores) * costs_.elementBytes / 2;
-        work.vectorCycles += (sweeps - 1) * tileBytes / MemoryBytesPerCycle(chip_);
+        work.vectorCycles += (sweeps - 1) * tileBytes / MemoryBytesPerCycle(chip_) / Real(tile.slots);
         if (tile.tableLanes > 0) {
             const double tableBytes = Real(kMomentArrays * tile.tableLanes) * sizeof(float);
             work.serialCycles += kSyncAllCycles + kCopyLatency + tableBytes / kCoreBytesPerCycle;

@@ -20,8 +20,8 @@ public:
     __aicore__ inline void Prepare() const { store_.Prepare(true); }
 
     // The statistics and the held operands share one round trip.
-    __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
-        Fence<HardEvent::V_MTE2>();
+    __aicore__ inline void Request(const Visit& visit, bool band, bool columns) const {
+        bench_.BeginRequests();
         if constexpr (Key::kNormalises) {
             if (band) {
                 norm_.RequestBand(visit);
@@ -29,9 +29,15 @@ public:
         }
         if (columns) {
             bench_.RequestFactors(visit);
+        }
+        bench_.EndRequests();
+    }
+
+    __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
+        if (columns) {
             sums_.Open<Key::kSliced>(visit);
         }
-        Fence<HardEvent::MTE2_V>();
+        bench_.AwaitRequests();
         if constexpr (Key::kNormalises) {
             if (band) {
                 norm_.OpenBand(visit);

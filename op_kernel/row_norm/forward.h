@@ -17,17 +17,20 @@ public:
 
     __aicore__ inline void Prepare() const { store_.Prepare(false); }
 
-    __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
-        const bool factors = columns && (Key::Finishes(visit) || bench_.Holds(kHeldGate));
-        if (factors) {
-            Fence<HardEvent::V_MTE2>();
+    __aicore__ inline void Request(const Visit& visit, bool /*band*/, bool columns) const {
+        if (NeedsFactors(visit, columns)) {
+            bench_.BeginRequests();
             bench_.RequestFactors(visit);
+            bench_.EndRequests();
         }
+    }
+
+    __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
         if constexpr (Key::kNormalises) {
             norm_.Open(visit, band, columns);
         }
-        if (factors) {
-            Fence<HardEvent::MTE2_V>();
+        if (NeedsFactors(visit, columns)) {
+            bench_.AwaitRequests();
             bench_.BuildFactors(visit.tile.pitch);
             store_.OpenColumns(visit.tile);
         }
@@ -78,6 +81,10 @@ public:
     }
 
 private:
+    __aicore__ inline bool NeedsFactors(const Visit& visit, bool opensColumns) const {
+        return opensColumns && (Key::Finishes(visit) || bench_.Holds(kHeldGate));
+    }
+
     Workbench& bench_;
     typename Key::Load load_;
     typename Key::Middle norm_;

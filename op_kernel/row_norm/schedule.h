@@ -51,7 +51,7 @@ public:
     }
 
     // Each tile is fetched while the one before it is worked on. So the first round only fetches, which
-    // keeps each of the kernel's methods to one call: the device compiler inlines them all.
+    // keeps the kernel's long methods to one call: the device compiler inlines them all.
     template <class Kernel>
     __aicore__ inline void Run(Kernel& kernel) const {
         Visit now{};
@@ -61,15 +61,24 @@ public:
         for (bool goesOn = true; goesOn;) {
             const bool inHand = now.tile.rows > 0;
             if (inHand) {
-                Open(kernel, now);
+                if (OpensSweep(now)) {
+                    kernel.Open(now, OpensBand(now), OpensColumns(now));
+                }
                 kernel.Unpack(now);
             }
             Visit next = now;
             goesOn = Advance(next);
+            if (!inHand && goesOn) {
+                // Ahead of the first tile, so that the factors are built while that loads.
+                kernel.Request(next, true, true);
+            }
             kernel.Fetch(inHand ? &now : nullptr, goesOn ? &next : nullptr);
             if (inHand) {
                 kernel.Work(now);
                 Close(kernel, now);
+                if (goesOn && OpensSweep(next)) {
+                    kernel.Request(next, OpensBand(next), OpensColumns(next));
+                }
             } else if (goesOn) {
                 kernel.Prepare();
             }
@@ -78,15 +87,18 @@ public:
     }
 
 private:
+    // A sweep is the tiles of one slice of one band.
+    __aicore__ static inline bool OpensSweep(const Visit& visit) { return visit.row == visit.band.begin; }
+
     __aicore__ inline bool OpensPass(const Visit& visit) const { return visit.slice == firstSlice_; }
 
+    __aicore__ inline bool OpensBand(const Visit& visit) const {
+        return !kSliced || (OpensPass(visit) && visit.pass == cut_.firstPass);
+    }
+
     // Column factors and column sums last for a unit, or for a slice of a band.
-    template <class Kernel>
-    __aicore__ inline void Open(Kernel& kernel, const Visit& visit) const {
-        if (visit.row == visit.band.begin) {
-            const bool opensBand = !kSliced || (OpensPass(visit) && visit.pass == cut_.firstPass);
-            kernel.Open(visit, opensBand, kSliced || visit.row == visit.unitRows.begin);
-        }
+    __aicore__ static inline bool OpensColumns(const Visit& visit) {
+        return kSliced || visit.row == visit.unitRows.begin;
     }
 
     template <class Kernel>
@@ -145,7 +157,6 @@ private:
         return static_cast<uint32_t>(Smaller<int64_t>(most, cut_.sizes[axis] - visit.index[axis]));
     }
 
-    // A sweep is the tiles of one slice of one band.
     __aicore__ inline bool NextSweep(Visit& visit) const {
         if (kSliced && visit.slice < lastSlice_) {
             ++visit.slice;

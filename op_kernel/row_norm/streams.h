@@ -7,11 +7,11 @@
 
 namespace nk {
 
-// Each direction has two rings, with an event for each slot, and Fence() needs one more. CANN keeps the last
-// two of a direction's eight for itself.
+// Each direction has two rings, with an event for each slot. Fence() needs one more, and so do the
+// Workbench's requests. CANN keeps the last two of a direction's eight for itself.
 constexpr uint32_t kRingsEachWay = 2;
 constexpr uint32_t kUsableEvents = 6;
-static_assert(kRingsEachWay * kMaxStagingSlots + 1 <= kUsableEvents, "the rings would run out of events");
+static_assert(kRingsEachWay * kMaxStagingSlots + 2 <= kUsableEvents, "the rings would run out of events");
 
 using RowAxisValues = int64_t[kRowAxes];
 

@@ -18,7 +18,10 @@ public:
           lateIn(plan.lateIn, given, ub),
           earlyOut(plan.earlyOut, given, ub),
           lateOut(plan.lateOut, given, ub),
-          ub_(ub) {}
+          ub_(ub),
+          landed_(GetTPipePtr()->AllocEventID<HardEvent::MTE2_V>()) {}
+
+    __aicore__ inline ~Workbench() { GetTPipePtr()->ReleaseEventID<HardEvent::MTE2_V>(landed_); }
 
     __aicore__ inline Floats At(Buffer buffer) const { return ub_.FloatsAt(buffer * kBlockBytes); }
     __aicore__ inline Floats Values() const { return At(tiling.values); }
@@ -49,6 +52,11 @@ public:
             (ring == 0 ? lateIn : earlyIn).Fetch(ring == 0 ? *late : *early, load, store);
         }
     }
+
+    // Around the copies that open a sweep, and before their first use.
+    __aicore__ static inline void BeginRequests() { Fence<HardEvent::V_MTE2>(); }
+    __aicore__ inline void EndRequests() const { AscendC::SetFlag<HardEvent::MTE2_V>(landed_); }
+    __aicore__ inline void AwaitRequests() const { AscendC::WaitFlag<HardEvent::MTE2_V>(landed_); }
 
     // The held operands land in the float32 tiles, which are idle between two visits.
     __aicore__ inline void RequestFactors(const Visit& visit) const {
@@ -115,6 +123,7 @@ public:
 
 private:
     const UnifiedBuffer& ub_;
+    AscendC::TEventID landed_;
 };
 
 }  // namespace nk
