@@ -23,7 +23,6 @@ enum class Use : uint8_t {
     kInput,
     kOutput,
     kCachedOutput,  // An output that cannot be streamed, since it is not written in whole cache lines.
-
 };
 
 // A position in the walk, and the rows from there that go through the steps together. Axis 0 is the
