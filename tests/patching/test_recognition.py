@@ -1,5 +1,6 @@
 """patch(model) takes over a norm module for what its forward computes, whatever it is called."""
 
+import copy
 import warnings
 
 import pytest
@@ -189,6 +190,18 @@ def test_language_models(family, norms, calls):
     assert len(normkit.patch(model, strict=True).fused) == norms
     assert_same_in_float32(step(model, family.inputs()), stock)
     assert len(calls) == norms
+
+
+def test_a_loaded_language_model_stays_patched_through_train_and_eval(tmp_path, calls):
+    """transformers kernelizes it on each change of mode."""
+    QWEN3.model().save_pretrained(tmp_path)
+    model = type(QWEN3.model()).from_pretrained(tmp_path)
+    normkit.patch(model)
+    for each in (model.train(), copy.deepcopy(model).eval()):
+        step(each, QWEN3.inputs())
+    assert len(calls) == 2 * 9
+    normkit.unpatch(model)
+    assert "train" not in vars(model)
 
 
 @pytest.mark.usefixtures("fresh_dynamo")

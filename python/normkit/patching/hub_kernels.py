@@ -1,11 +1,13 @@
-"""Offers normkit's RMS norm to Hugging Face's ``kernels`` library."""
+"""Offers normkit's RMS norm to Hugging Face's ``kernels`` library, and keeps that from undoing patch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normkit import _torch_internals
+from normkit.patching.forward import patched_forward
 from normkit.patching.graph.backend import fuse_current_graph
 from normkit.patching.norms import is_watched
 from normkit.patching.operands import is_ordinary
@@ -49,3 +51,23 @@ def kernel_mapping() -> dict[str, dict[str, Any]]:
     return {
         layer: dict.fromkeys(("npu", "cpu"), _Repository()) for layer in ("RMSNorm", "RMSNormZeroCentered")
     }
+
+
+def keep_patches_through_train(module: nn.Module) -> None:
+    """transformers kernelizes in ``train`` and ``eval``, which drops the forward of a norm with no kernel."""
+    if hasattr(type(module), "use_kernels") and "train" not in vars(module):
+        vars(module)["train"] = partial(_train_and_restore, module)
+
+
+def stop_keeping_patches(module: nn.Module) -> None:
+    if getattr(vars(module).get("train"), "func", None) is _train_and_restore:
+        del vars(module)["train"]
+
+
+def _train_and_restore(model: nn.Module, mode: bool = True) -> nn.Module:
+    result = type(model).train(model, mode)
+    for module in model.modules():
+        patched = patched_forward(module)
+        if patched is not None and patched.active and "forward" not in vars(module):
+            patched.install(patched.name, patched.report)
+    return result

@@ -12,6 +12,7 @@ from normkit._torch_internals import has_children, has_hooks
 from normkit.patching.blocks import CONTAINERS, traced_parts
 from normkit.patching.expression import Site
 from normkit.patching.forward import is_wrapped, own_function, patched_forward
+from normkit.patching.hub_kernels import keep_patches_through_train, stop_keeping_patches
 from normkit.patching.norms import HAS_HOOKS, NormForward
 from normkit.patching.recognition import Plan, Recogniser, may_be_a_norm
 from normkit.patching.report import NORM, PatchReport
@@ -75,6 +76,8 @@ def patch(model: nn.Module, *, strict: bool = False, trace: bool = False) -> Pat
     tracers: dict[type, Tracer] = defaultdict(Tracer)
     for block in blocks:
         (patched_forward(block) or BlockForward(block, tracers[type(block)])).install(names[block], report)
+    for module in names:
+        keep_patches_through_train(module)
     return report
 
 
@@ -82,6 +85,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo ``patch``, for a whole model or one of its blocks."""
     _check_is_module(model)
     for module in model.modules():
+        stop_keeping_patches(module)
         if (forward := patched_forward(module)) is not None:
             forward.remove()
 
