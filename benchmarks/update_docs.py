@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites their tables and plots in docs/performance.md."""
+"""Runs the benchmarks, and rewrites docs/performance.md's figures and the JSON files beside it."""
 
 import argparse
 import json
@@ -6,219 +6,209 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from normkit.cases.ada_layer_norm import MODEL_SHAPES, OTHER_SHAPES
+from normkit.benchmark.modelled import model_unchecked
+from normkit.cases import CASES, DTYPES
+from normkit.cli.options import SOCS
 
-ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs/performance.md"
-RESULTS = ROOT / "build/benchmarks"
-SHAPE_NAMES = {shape: name for name, shape in (MODEL_SHAPES | OTHER_SHAPES).items()}
-GROUPS = {
-    "ada_layer_norm/plain": "`ada_layer_norm`",
-    "ada_layer_norm/affine": "`ada_layer_norm` with weight and bias",
-    "layer_norm_v3/affine": "`layer_norm` with weight and bias",
-}
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+GREY, BLUE, ORANGE, RED = "#bbbbbb", "#0072b2", "#e69f00", "#d55e00"
 
 Row = dict[str, Any]
 
 
+class Headline(NamedTuple):
+    name: str
+    forward: str
+    backward: str
+    shape: list[int]
+    step: str | None = None
+    """The case that trains through the function, if it is not ``forward``."""
+
+
+TOKENS, HEADS = [1, 4608, 3072], [1, 4608, 24, 128]
+ROW_NORMS = (
+    Headline("ada_layer_norm", "row_norm/ada", "row_norm_grad/ada", TOKENS, "ada_layer_norm/plain"),
+    Headline("layer_norm", "row_norm/layer", "row_norm_grad/layer", TOKENS, "layer_norm_v3/affine"),
+    Headline("rms_norm", "row_norm/rms", "row_norm_grad/rms", HEADS),
+    Headline("residual_norm", "row_norm/residual", "row_norm_grad/residual", TOKENS),
+    Headline("gated_residual", "row_norm/gated", "row_norm_grad/gated", TOKENS),
+    Headline("norm_rope", "norm_rope/per-head", "norm_rope_grad/per-head", HEADS),
+)
+HEADLINES = (
+    *ROW_NORMS,
+    Headline("softmax", "softmax_v2/last-axis", "softmax_grad/last-axis", [16, 512, 1024]),
+)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    rule = ["---" if title in ("Function", "Shape of x") else "--:" for title in header]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def shape_name(row: Row) -> str:
-    return SHAPE_NAMES.get(tuple(row["shape"]), str(row["shape"]))
+def draw_bars(axes: Axes, series: dict[tuple[str, str], list[float]], names: Sequence[str]) -> None:
+    """A group for each name, with a bar for each label and colour."""
+    height = 0.8 / len(series)
+    for place, ((label, colour), values) in enumerate(series.items()):
+        places = [group - 0.4 + (place + 0.5) * height for group in range(len(names))]
+        axes.barh(places, values, height, label=label, color=colour)
+    axes.set_yticks(range(len(names)), names)
 
 
-def on_model_shapes(rows: list[Row], case: str) -> list[Row]:
-    return [row for row in rows if row["case"] == case and shape_name(row) in MODEL_SHAPES]
+def save(figure: Figure, name: str) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].invert_yaxis()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside right upper")
+    figure.savefig(DOCS / "images" / name, metadata={"Date": None, "Creator": None})
 
 
-def ratio(row: Row, slower: str, faster: str = "normkit") -> float:
-    return float(row["times"][slower]["millis"] / row["times"][faster]["millis"])
-
-
-def measured_on(report: Row) -> str:
-    machine = report["machine"]
-    return (
-        f"Measured on {machine['cpu']} with {machine['threads']} threads and {machine['instruction_set']}, "
-        f"torch {machine['torch']}."
+def run_modelled() -> list[Row]:
+    rows = (
+        {"case": case.name, "shape": list(shape), "dtype": dtype}
+        | model_unchecked(case, shape, DTYPES[dtype], soc)
+        for case in CASES
+        for shape in case.bench_shapes
+        for dtype in case.bench_dtypes
+        for soc in SOCS
     )
+    return [{key: round(v, 2) if isinstance(v, float) else v for key, v in row.items()} for row in rows]
 
 
-def mean_ratios(rows: list[Row], pairs: Sequence[tuple[str, str]], with_range: bool = False) -> list[str]:
-    cells = []
-    for pair in pairs:
-        ratios = [ratio(row, *pair) for row in rows if set(pair) <= row["times"].keys()]
-        extent = f" ({min(ratios):.2f} to {max(ratios):.2f})" if with_range and ratios else ""
-        cells.append(f"{geometric_mean(ratios):.2f}{extent}" if ratios else "")
-    return cells
+def of_floor(row: Row) -> float:
+    return float(row["micros"] / row["floor_micros"])
 
 
-def plot(name: str, panels: dict[str, dict[str, list[float]]], label: str, columns: Sequence[str]) -> None:
-    """Grouped bars: a panel for each title, a bar for each series in each column."""
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "normkit", "font.size": 9}):
-        figure = Figure(figsize=(9, 3), layout="constrained")
-        all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-        for axes, (title, series) in zip(all_axes, panels.items(), strict=True):
-            width = 0.8 / len(series)
-            for place, (who, values) in enumerate(series.items()):
-                places = [column - 0.4 + (place + 0.5) * width for column in range(len(columns))]
-                colour = {"floor": "#bbbbbb", "normkit": "#0072b2", "torch.compile": "#e69f00"}.get(
-                    who, "#d55e00"
-                )
-                axes.bar(places, values, width, label=who, color=colour)
-            axes.set_xticks(range(len(columns)), columns)
-            axes.set_title(title)
-            axes.spines[["top", "right"]].set_visible(False)
-        all_axes[0].set_ylabel(label)
-        all_axes[0].legend(frameon=False, loc="upper left")
-        figure.savefig(ROOT / "docs/images" / name, metadata={"Date": None, "Creator": None})
-
-
-def cpu_sections(report: Row) -> dict[str, str]:
-    rows = report["cpu"]
-    pairs = [("eager", "normkit"), ("compile", "normkit"), ("normkit", "floor")]
-    titles = ["Speed-up over eager", "Speed-up over `torch.compile`", "Time / floor"]
-    summary = (
-        [name, *mean_ratios(on_model_shapes(rows, case), pairs, True)] for case, name in GROUPS.items()
-    )
-    details = (
-        [
-            row["case"],
-            shape_name(row),
-            row["dtype"],
-            f"{ours['millis']:.2f}",
-            f"{ours['spread']:.0%}",
-            *mean_ratios([row], pairs),
+def plot_every_case(rows: list[Row]) -> None:
+    families = {
+        "row_norm": ("row_norm/",),
+        "row_norm_grad": ("row_norm_grad/",),
+        "norm_rope": ("norm_rope/",),
+        "norm_rope_grad": ("norm_rope_grad/",),
+        "(ada_)layer_norm ops, with copies": ("ada_layer_norm", "layer_norm"),
+        "softmax ops": ("softmax", "log_softmax", "confusion_softmax"),
+        "sync_batch_norm ops": ("sync_batch_norm",),
+    }
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for soc, colour, shift in zip(SOCS, (BLUE, ORANGE), (-0.15, 0.15), strict=True):
+        points = [
+            (of_floor(row), place + shift)
+            for place, prefixes in enumerate(families.values())
+            for row in rows
+            if (row["soc"], row["dtype"]) == (soc, "bf16") and row["case"].startswith(prefixes)
         ]
-        for row in rows
-        for ours in [row["times"]["normkit"]]
-    )
-    sizes = (
-        [
-            row["case"],
-            shape_name(row),
-            *(f"{size / 1e6:.0f}" for key in ("saved_bytes", "peak_bytes") for size in row[key].values()),
-        ]
-        for row in rows
-        if row["dtype"] == "bf16" and (shape_name(row) == "Flux" or row["case"].endswith("fp32-scale"))
-    )
-    plain = on_model_shapes(rows, "ada_layer_norm/plain")
-    series = {"floor": "floor", "normkit": "normkit", "compile": "torch.compile", "eager": "eager"}
-    panels = {
-        f"ada_layer_norm on the CPU, {dtype}": {
-            name: [row["times"][key]["millis"] for row in plain if row["dtype"] == dtype]
-            for key, name in series.items()
+        axes.plot(*zip(*points, strict=True), "|", markersize=7, label=soc, color=colour)
+    axes.axvline(1, color=GREY)
+    axes.set_yticks(range(len(families)), list(families))
+    axes.set_xlabel("modelled time / floor, for each bf16 case")
+    save(figure, "npu-cases.svg")
+
+
+def show_modelled(rows: list[Row]) -> str:
+    def find(case: str, shape: list[int]) -> Row:
+        wanted = {"case": case, "shape": shape, "dtype": "bf16", "soc": SOCS[0]}
+        return next(row for row in rows if all(row[key] == value for key, value in wanted.items()))
+
+    pairs = [(find(line.forward, line.shape), find(line.backward, line.shape)) for line in HEADLINES]
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    for side, axes in enumerate(figure.subplots(1, 2, sharex=True, sharey=True)):
+        series = {
+            label: [pair[side][key] for pair in pairs]
+            for key, label in (("floor_micros", ("floor", GREY)), ("micros", ("normkit", BLUE)))
         }
-        for dtype in ("bf16", "fp32")
-    }
-    plot("cpu-time.svg", panels, "forward + backward, ms", list(MODEL_SHAPES))
-    return {
-        "cpu-summary": f"{measured_on(report)}\n\n{table(['Function', *titles], summary)}",
-        "cpu-details": table(["Case", "Shape", "Dtype", "Median ms", "Spread", *titles], details),
-        "memory": table(
-            ["Case", "Shape", "Saved, normkit", "Saved, eager", "Peak, normkit", "Peak, eager"], sizes
-        ),
-    }
-
-
-def allocator_sections(report: Row) -> dict[str, str]:
-    rows = on_model_shapes(report["cpu"], "ada_layer_norm/plain")
-    pairs = [("eager", "normkit"), ("eager", "small_pages"), ("normkit", "floor"), ("small_pages", "floor")]
+        draw_bars(axes, series, [line.name for line in HEADLINES])
+        axes.set_xlabel(f"{('forward', 'backward')[side]}, modelled µs")
+    save(figure, "npu-model.svg")
+    plot_every_case(rows)
     cells = (
-        [dtype, *mean_ratios([row for row in rows if row["dtype"] == dtype], pairs)]
-        for dtype in dict.fromkeys(row["dtype"] for row in rows)
+        [
+            f"`{line.name}`",
+            str(line.shape),
+            *(c for row in pair for c in (f"{row['micros']:.0f}", f"{of_floor(row):.2f}")),
+        ]
+        for line, pair in zip(HEADLINES, pairs, strict=True)
     )
-    header = [
-        "Dtype",
-        "Speed-up over eager",
-        "The same, no huge pages",
-        "Time / floor",
-        "The same, no huge pages",
-    ]
-    return {"allocator": table(header, cells)}
+    return table(
+        ["Function", "Shape of x", "Forward, µs", "Forward / floor", "Backward, µs", "Backward / floor"],
+        cells,
+    )
 
 
-def scaling_sections(report: Row) -> dict[str, str]:
-    small, large = (report["times"][name]["millis"] for name in ("small", "large"))
-    return {
-        "scaling": f"bf16 {report['shape']} takes {small:.1f} ms, and {report['factor']} times the rows take "
-        f"{large:.0f} ms: {large / small:.1f} times as long."
+def run_measured() -> list[Row]:
+    rows = []
+    for line in ROW_NORMS:
+        options = ["--backend=cpu", "--dtype=bf16", f"--shape={','.join(map(str, line.shape))}", "--json"]
+        report = json.loads(
+            subprocess.check_output(
+                [sys.executable, "-m", "normkit", "bench", line.step or line.forward, *options]
+            )
+        )
+        machine = {key: report["machine"][key] for key in ("cpu", "threads", "instruction_set", "torch")}
+        rows.append(report["cpu"][0] | machine)
+    return rows
+
+
+def show_measured(rows: list[Row]) -> str:
+    contenders = {
+        "floor": ("floor", GREY),
+        "normkit": ("normkit", BLUE),
+        "compile": ("torch.compile", ORANGE),
+        "eager": ("eager", RED),
     }
+    millis = {who: [row["times"].get(who, {"millis": 0})["millis"] for row in rows] for who in contenders}
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    draw_bars(
+        axes, {contenders[who]: values for who, values in millis.items()}, [line.name for line in ROW_NORMS]
+    )
+    axes.set_xlabel("forward + backward in bf16, measured ms")
+    save(figure, "cpu-time.svg")
+
+    def extent(ratios: list[float]) -> str:
+        return f"{min(ratios):.1f} to {max(ratios):.1f}"
+
+    def speed_up(who: str) -> str:
+        return extent(
+            [theirs / ours for theirs, ours in zip(millis[who], millis["normkit"], strict=True) if theirs]
+        )
+
+    peaks = extent([row["peak_bytes"]["eager"] / row["peak_bytes"]["normkit"] for row in rows])
+    return (
+        "Measured on {cpu} with {threads} threads and {instruction_set}, torch {torch}.\n".format(**rows[0])
+        + f"normkit is {speed_up('eager')} times as fast as eager PyTorch, "
+        + f"and {speed_up('compile')} times as fast as `torch.compile`.\n"
+        + f"Eager PyTorch's peak memory is {peaks} times normkit's."
+    )
 
 
-def sim_sections(report: Row) -> dict[str, str]:
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for row in report["sim"]:
-        groups.setdefault((row["case"], shape_name(row)), []).append(row)
-
-    def line(rows: list[Row]) -> list[str]:
-        on_b1 = {row["dtype"]: row for row in rows if row["soc"] == "Ascend910B1"}
-        of_floor = [
-            " / ".join(f"{row['micros'] / row['floor_micros']:.2f}" for row in rows if row["soc"] == soc)
-            for soc in ("Ascend910B1", "Ascend910B3")
-        ]
-        traffic = max(row["gm_bytes"] / row["unavoidable_bytes"] for row in rows if row["dtype"] == "bf16")
-        workspace = max(row["workspace_bytes"] for row in rows) / 1e6
-        micros = " / ".join(f"{row['micros']:.0f}" for row in on_b1.values())
-        return [micros, *of_floor, f"{traffic:.2f}", f"{workspace:.1f}"]
-
-    def bars(case: str) -> dict[str, list[float]]:
-        rows = [
-            row
-            for row in on_model_shapes(report["sim"], case)
-            if (row["dtype"], row["soc"]) == ("bf16", "Ascend910B1")
-        ]
-        return {"floor": [row["floor_micros"] for row in rows], "normkit": [row["micros"] for row in rows]}
-
-    panels = {
-        f"{op} on 910B1, bf16 (modelled)": bars(f"{op}/plain")
-        for op in ("ada_layer_norm", "ada_layer_norm_grad")
-    }
-    plot("npu-model.svg", panels, "modelled µs", list(MODEL_SHAPES))
-    header = ["Case", "Shape", "910B1, µs", "910B1 / floor", "910B3 / floor", "Traffic", "Workspace, MB"]
-    ordered = sorted(groups, key=lambda key: key[0])
-    return {"sim": table(header, ([*key, *line(groups[key])] for key in ordered))}
-
-
-BENCH = ("-m", "normkit", "bench", "--json")
-DEFAULT_ALLOCATOR = ("ada_layer_norm/plain", "--backend=cpu", "--allocator=default", "--no-compile")
-RUNS: dict[str, tuple[Sequence[str], Callable[[Row], dict[str, str]]]] = {
-    "cpu": ((*BENCH, "--backend", "cpu"), cpu_sections),
-    "allocator": ((*BENCH, *DEFAULT_ALLOCATOR, "--dtype=bf16", "--dtype=fp32"), allocator_sections),
-    "scaling": ((str(ROOT / "benchmarks/cpu_scaling.py"),), scaling_sections),
-    "sim": ((*BENCH, "--backend", "sim"), sim_sections),
+PARTS: dict[str, tuple[Callable[[], list[Row]], Callable[[list[Row]], str]]] = {
+    "modelled": (run_modelled, show_modelled),
+    "measured": (run_measured, show_measured),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"any of {', '.join(RUNS)} (default: all)")
-    parser.add_argument(
-        "--reuse", action="store_true", help="read the JSON of the last run in build/benchmarks"
-    )
+    parser.add_argument("part", nargs="?", choices=PARTS, help="default: both")
+    parser.add_argument("--reuse", action="store_true", help="only redraw, from the JSON files")
     args = parser.parse_args()
-    if unknown := set(args.runs) - RUNS.keys():
-        parser.error(f"no run is called {', '.join(sorted(unknown))}; choose from {', '.join(RUNS)}")
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for name in args.runs or RUNS:
-        command, make_sections = RUNS[name]
-        result = RESULTS / f"{name}.json"
+    for part in [args.part] if args.part else PARTS:
+        run, show = PARTS[part]
+        raw, page = DOCS / f"{part}-times.json", DOCS / "performance.md"
         if not args.reuse:
-            result.write_bytes(
-                subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=True).stdout
-            )
-        page = PAGE.read_text()
-        for section, text in make_sections(json.loads(result.read_text())).items():
-            before, rest = page.split(f"<!-- {section} -->")
-            page = f"{before}<!-- {section} -->\n{text}\n{rest[rest.index('<!-- end -->') :]}"
-        PAGE.write_text(page)
+            raw.write_text("[\n" + ",\n".join(map(json.dumps, run())) + "\n]\n")
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": "normkit", "font.size": 9}):
+            text = show(json.loads(raw.read_text()))
+        before, rest = page.read_text(encoding="utf-8").split(f"<!-- {part} -->")
+        page.write_text(
+            f"{before}<!-- {part} -->\n{text}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8"
+        )
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@
 
 namespace nk {
 
-constexpr double kInstructionCycles = 24;  // of a vector instruction, besides one or more for each repeat
-constexpr double kCallCycles = 12;         // scalar, for one call to Ascend C with the code around it
-constexpr double kCopyLatency = 540;
-constexpr double kPartialWriteCycles = 75;  // for a burst that starts or ends inside a 32-byte block
+constexpr double kInstructionCycles = 24;     // of a vector instruction, besides one or more for each repeat
+constexpr double kCallCycles = 12;            // scalar, for one call to Ascend C with the code around it
+constexpr double kCopyLatency = 540;          // from asking for a short tile to having it
+constexpr double kUnalignedBurstCycles = 75;  // for a burst that starts or ends inside a 32-byte block
 constexpr double kSyncAllCycles = 1850;
-constexpr double kCoreBytesPerCycle = 100;
+constexpr double kCoreBytesPerCycle = 75;     // in and out together
 constexpr double kCacheBytesPerCycle = 2800;  // L2's, shared by all cores
 
 // CANN tells tiling neither the clock nor the memory's true rate, and gives one SocVersion for all of Atlas
@@ -41,17 +41,18 @@ struct Work {
     double tiles = 1;
     double vectorCycles = 0;
     double scalarCycles = 0;
-    double coreBytes = 0;  // read and written
-    double partialWrites = 0;
-    double serialCycles = 0;  // that nothing overlaps: set-up, SyncAll, round trips to the workspace
-    double memoryBytes = 0;   // of all cores, to and from HBM
-    double cachedBytes = 0;   // of all cores, read or written again and so served by L2
+    double coreBytes = 0;        // read and written
+    double unalignedBursts = 0;  // in the direction that has more
+    double serialCycles = 0;     // that nothing overlaps: set-up, SyncAll, round trips to the workspace
+    double memoryBytes = 0;      // of all cores, to and from HBM
+    double cachedBytes = 0;      // of all cores, read or written again and so served by L2
 };
 
 inline double EstimateCycles(const Work& work, const Chip& chip) {
-    const double copying =
-        std::max({work.memoryBytes / MemoryBytesPerCycle(chip), work.cachedBytes / kCacheBytesPerCycle,
-                  work.coreBytes / kCoreBytesPerCycle, work.partialWrites * kPartialWriteCycles});
+    const double ownCopies =
+        work.coreBytes / kCoreBytesPerCycle + work.unalignedBursts * kUnalignedBurstCycles;
+    const double copying = std::max(
+        {work.memoryBytes / MemoryBytesPerCycle(chip), work.cachedBytes / kCacheBytesPerCycle, ownCopies});
     // A tile is asked for one tile ahead, so a short one waits out the latency.
     const double computing = std::max({work.vectorCycles, work.scalarCycles, work.tiles * kCopyLatency});
     // Nothing overlaps the first tile's load or the last one's store, and the rest overlaps imperfectly.

@@ -52,7 +52,7 @@ Cut CutOf(int64_t length, int64_t each, int64_t lines) {
                static_cast<uint32_t>(each * lines), static_cast<uint32_t>(lines)};
 }
 
-constexpr double kCacheSpeedUp = 3.4;
+constexpr double kCacheSpeedUp = 3.4;  // L2's rate over a 910B1's memory
 
 double Repeats(int64_t lanes) {
     return Real(CeilDiv64(lanes, kRepeatFloats));
@@ -95,16 +95,27 @@ double VectorCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
                : once;
 }
 
-// Memory serves a burst in aligned requests of 128, 256 or 512 bytes. Short ones mostly hit the L2 cache.
+// Short bursts mostly hit the L2 cache.
 double TileBytes(const Extent& extent, ElementType type) {
     const int64_t bytes = extent.burstElements * BytesOf(type);
     if (extent.burstStride == extent.burstElements && bytes % kBlockBytes == 0) {
         return Real(extent.bursts * bytes + 512);
     }
-    const int64_t request = bytes <= 128 ? 128 : bytes <= 256 ? 256 : 512;
-    const bool aligned = bytes % request == 0 && extent.burstStride * BytesOf(type) % request == 0;
-    const double each = Real(bytes + (aligned ? 0 : request)) * (request == 128 ? 1.1 : 1);
-    return Real(extent.bursts) * (bytes < 128 ? 2.2 * Real(bytes) + 140 / kCacheSpeedUp : each);
+    const double each = RequestedBytes(bytes, extent.burstStride * BytesOf(type));
+    return Real(extent.bursts) * (bytes < 128 ? 2.2 * Real(bytes) + each / kCacheSpeedUp : each);
+}
+
+double UnalignedBursts(const Extent& extent, ElementType type) {
+    const bool aligned = (extent.burstElements | extent.burstStride) * BytesOf(type) % kBlockBytes == 0;
+    return aligned ? 0 : Real(extent.bursts);
+}
+
+// Counted in calls. A transposition takes many, since it first lists 32 addresses.
+double ScalarCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile) {
+    constexpr double kStepCalls = 60;
+    constexpr double kTransposeCalls = 25;
+    const double transpositions = Real((problem.needs.inputs + 1) * (tile.lines / kTransposedLines));
+    return (kStepCalls + transpositions * kTransposeCalls) * kCallCycles;
 }
 
 }  // namespace
@@ -198,6 +209,9 @@ double SketchCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
     Work work;
     work.tiles = steps;
     work.vectorCycles = steps * VectorCycles(problem, tile, extent);
+    work.scalarCycles = steps * ScalarCycles(problem, tile);
+    work.unalignedBursts = steps * Real(problem.needs.inputs) * (IsSliced(problem, tile) ? 2 : 1) *
+                           UnalignedBursts(extent, problem.in);
     work.coreBytes = steps * bytes;
     work.memoryBytes = allSteps * bytes;
     work.serialCycles = exchange;

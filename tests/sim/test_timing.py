@@ -1,6 +1,7 @@
 """The cycle model, simulate() and `normkit profile`. Modelled times do not depend on the machine."""
 
 import json
+import math
 import threading
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 import normkit
 from normkit.cli import main
+from normkit.kernel_file import KernelFile
 from normkit.simulation import model_constants
 from support import run_interpreter
 
@@ -200,3 +202,75 @@ def test_every_constant_names_a_source_that_the_docs_explain():
     for constant in model_constants():
         key = constant["source"].split()[0].strip(":;,")
         assert constant["name"] == "hbm_scale" or f"| {key} |" in page, constant
+
+
+def test_each_copy_of_a_strided_input_is_a_launch():
+    x, both = torch.ones(2, 64, 512), torch.ones(2, 64, 1024)
+    with normkit.simulate() as run:
+        torch.ops.normkit.ada_layer_norm(x, both[..., :512], both[:, :1, 512:].expand_as(x))
+    sliced, expanded, kernel = run.launches
+    assert (sliced.op, expanded.op, kernel.op) == ("Contiguous", "Contiguous", "NkAdaLayerNorm")
+    assert (sliced.gm_bytes, expanded.gm_bytes) == (2 * x.nbytes, x.nbytes + x.nbytes // 64)
+    assert sliced.workspace_bytes == expanded.workspace_bytes == x.nbytes
+    assert sliced.micros == pytest.approx(6 + 2 * x.nbytes / 1.53e6, abs=0.3)
+
+
+@pytest.mark.parametrize(("soc", "cores"), [("Ascend950PR_9579", 56), ("Ascend950PR_9599", 72)])
+def test_the_950_reports_no_time(soc, cores):
+    with normkit.simulate(soc, trace=True) as run:
+        forward(rows=10 * 56 * 72, width=64)
+    (launch,) = run.launches
+    assert (launch.cores, launch.bottleneck, launch.lines, launch.events) == (cores, "unknown", (), ())
+    assert all(map(math.isnan, (run.micros, launch.core_micros, *launch.busy_micros.values())))
+
+
+def test_the_kernel_s_blocks_cost_time_and_the_stand_in_s_code_does_not(tmp_path):
+    source = tmp_path / "loop.cpp"
+    source.write_text("""
+        #include "kernel_operator.h"
+        using namespace AscendC;
+        __aicore__ inline void Step(const LocalTensor<float>& data) {
+            Duplicate(data[64], 1.0F, 64);
+            PipeBarrier<PIPE_V>();
+            Add(data, data[64], data[64], 64, 1, BinaryRepeatParams());
+            PipeBarrier<PIPE_V>();
+        }
+        extern "C" __global__ __aicore__ void Loop(GM_ADDR, GM_ADDR tiling) {
+            for (int left = *tiling; left > 0; --left) Step(LocalTensor<float>(TPosition::VECCALC, 0, 128));
+        }""")
+    kernel = KernelFile(source)
+    with normkit.simulate(constants={"basic_block_cycles": 1000}) as run:
+        for rounds in (100, 200):
+            kernel.launch("Loop", {}, {}, tiling=bytes([rounds]))
+    blocks = (run.launches[1].micros - run.launches[0].micros) * CYCLES_PER_MICRO / 1000 / 100
+    assert 1 <= blocks < 2.1  # the loop's body, and with some compilers its test
+
+
+def test_only_a_burst_that_splits_a_block_pays_for_it():
+    def extra_ns(width):
+        micros = []
+        for cost in (0, 10_000):
+            with normkit.simulate(constants={"unaligned_burst_ns": cost}) as run:
+                normkit.softmax(torch.ones(1, width))
+            micros.append(run.micros)
+        return (micros[1] - micros[0]) * 1000
+
+    assert extra_ns(1032) == 0
+    assert extra_ns(1031) == pytest.approx(2 * 10_000)
+
+
+def test_a_kernel_timed_alone_leaves_its_writes_in_l2():
+    with normkit.simulate() as in_a_step:
+        out = forward(rows=960, width=1024)
+    with normkit.simulate(timed_alone=True) as alone:
+        forward(rows=960, width=1024)
+    saved = in_a_step.launches[0].busy_micros["memory"] - alone.launches[0].busy_micros["memory"]
+    assert saved == pytest.approx(out.nbytes / 1.53e6, rel=0.05)
+
+
+def test_lines_can_name_their_callers():
+    with normkit.simulate(callers=True) as run:
+        normkit.softmax(torch.ones(2, 1024))
+    (line,) = (line for line in run.launches[0].lines if line.call == "Exp")
+    assert line.callers[0].startswith("formulas.h:")
+    assert any(caller.startswith("nk_softmax_v2.cpp:") for caller in line.callers)
