@@ -78,8 +78,8 @@ def new_environment(folder):
 def test_verify_passes_after_installing(source, request, tmp_path):
     programs = new_environment(tmp_path / "an environment")
     run(programs / "python", "-m", "pip", "install", request.getfixturevalue(source), cwd=tmp_path)
-    report = run(programs / "normkit", "verify", cwd=tmp_path)
-    assert all(word in report for word in ("cpu", "sim", "ada_layer_norm_grad"))
+    report = run(programs / "normkit", "verify", "--shape=2,5,3,16", "--dtype=bf16", cwd=tmp_path)
+    assert all(word in report for word in ("cpu", "sim", "ada_layer_norm_grad", "PASSED"))
 
 
 def test_the_wheel_has_its_licence_and_is_marked_as_typed(wheel):
@@ -119,3 +119,14 @@ def test_a_missing_compiler_is_named(sdist, tmp_path):
     (programs / "make").symlink_to(shutil.which("make"))
     command = programs / "python", "-m", "pip", "install", sdist
     assert "normkit needs a C++17 compiler" in run(*command, cwd=tmp_path, check=False, PATH=programs, CXX="")
+
+
+def test_the_manuals_offline_install_changes_no_other_package(clone, tmp_path):
+    pip = new_environment(tmp_path / "environment") / "python", "-m", "pip"
+    before = set(run(*pip, "list", "--format=freeze", cwd=tmp_path).splitlines())
+    run(*pip, "download", "--dest", "tools", "setuptools>=77", "cmake", cwd=tmp_path)
+    offline = "--no-deps", "--no-index", "--find-links", "tools"
+    run(*pip, "install", *offline, "-v", clone, cwd=tmp_path, NORMKIT_BUILD="cpu")
+    after = set(run(*pip, "list", "--format=freeze", cwd=tmp_path).splitlines())
+    assert [line.partition("==")[0] for line in before ^ after] == ["normkit"]
+    assert "PASSED" in run(pip[0].with_name("normkit"), "verify", "row_norm", "--dtype=bf16", cwd=tmp_path)
