@@ -99,8 +99,8 @@ def ada_layer_norm(*args):
 def rms_with_a_shared_scale():
     options = {"norm": "rms", "scale_offset": 0.0}
     functions = partial(normkit.ada_layer_norm, **options), partial(ada_formula, **options)
-    for lies in (S0,), (S1,):
-        check(*functions, [randn(3, 5, 16), randn(16)], [lies], [lies, lies, (P,)])
+    for lies, batch in itertools.product([(S0,), (S1,)], (3, 1)):
+        check(*functions, [randn(batch, 5, 16), randn(16), randn(16)], [lies], [lies, lies, (P,), (P,)])
 
 
 @SCENARIOS.add(ranks=[2])

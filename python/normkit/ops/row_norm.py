@@ -180,13 +180,26 @@ def shared_axes(operand: Tensor) -> list[int]:
     return [axis for axis, size in enumerate(operand.shape[:-1]) if surely(size == 1)]
 
 
+def _sharing_of_shift(shift: Tensor, x: Tensor) -> tuple[list[int], bool]:
+    """The axes that shift's gradient is summed over, and whether that sum changes nothing."""
+    axes = shared_axes(shift)
+    single = [axis for axis in axes if surely(x.shape[axis] == 1)]
+    if not hasattr(shift, "placements"):
+        return axes, single == axes
+    # A DTensor may split an axis of size 1, which leaves a rank no row. The gradient must lie as shift does.
+    split = {getattr(placement, "dim", None) for placement in shift.placements}
+    axes = [axis for axis in axes if axis not in single or axis not in split]
+    return axes, not axes
+
+
 def _save(ctx: Any, call: RowNorm, outputs: Outputs) -> None:
     out, total, mean, rstd = outputs
     x, y, shift, normalises = call.x, call.y, call.shift, call.norm != "none"
     ctx.mark_non_differentiable(mean, rstd, *[total] * (y is None), *[out] * (not normalises))
     ctx.epsilon, ctx.scale_offset = call.epsilon, call.scale_offset
     ctx.y_dtype = None if y is None else y.dtype
-    ctx.shift_dtype, ctx.shift_axes = (None, []) if shift is None else (shift.dtype, shared_axes(shift))
+    ctx.shift_dtype = None if shift is None else shift.dtype
+    ctx.shift_axes, ctx.shift_is_whole = ([], False) if shift is None else _sharing_of_shift(shift, x)
     # The native path saves the same in the same order, since a recomputation may take the other path.
     ctx.save_for_backward(
         (x if y is None else total) if normalises else None,
@@ -210,7 +223,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_total: Tensor, *_: None) -
         mask = [False, want_y and not y_as_x, want_gate, False, False, False, False]
         grads = ROW_NORM_GRAD(grad_total, **residual, output_mask=mask) if any(mask) else [None] * 3
         return grad_total, grad_total if y_as_x else grads[1], grads[2]
-    shift_as_out = ctx.shift_dtype == grad_out.dtype and all(surely(x.shape[a] == 1) for a in ctx.shift_axes)
+    shift_as_out = ctx.shift_is_whole and ctx.shift_dtype == grad_out.dtype
     mask = [want_x or y_as_x, want_y and not y_as_x, want_gate, want_scale]
     mask += [want_shift and not shift_as_out, want_weight, want_bias]
     if not any(mask):

@@ -69,9 +69,10 @@ class _Axes:
         return self._tie(spec, 0, 1)
 
     def shared(self, spec: TensorSpec | None) -> _Operand:
-        """An operand of x's rank. An axis of size 1 is never split, even if x's has that size too."""
+        """An operand of x's rank. An axis of size 1 may stay split if x's has that size, but is not cut."""
         ties = self.leading(spec).ties
-        return _Operand(spec, {axis: axis for axis in ties if spec and spec.shape[axis] != 1})
+        kept = (axis for axis in ties if spec and (spec.shape[axis] != 1 or spec.mapping[axis] != REPLICATED))
+        return _Operand(spec, {axis: axis for axis in kept})
 
     def statistics(self) -> _Operand:
         shape = tuple(1 if axis in self._normalised else size for axis, size in enumerate(self.shape))
