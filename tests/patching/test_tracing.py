@@ -119,6 +119,10 @@ def test_a_single_block_and_a_head_outside_the_blocks_are_traced():
         } == names
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "inline_torch_dispatch_torch_compile"),
+    reason="this torch's Dynamo skips every frame once a dispatch mode has been entered",
+)
 def test_a_block_is_traced_under_a_dispatch_mode_which_sees_its_operators():
     model, seen = Model(), []
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import diffusers
 import pytest
 import torch
+from packaging.version import Version
 from torch import randn
 
 BATCH = 2
@@ -24,8 +25,12 @@ class Family:
     """How often one forward rotates queries or keys, if Flux's text and image count apart."""
     outside_checkpoints: int = 1
     """How many of those checkpointing does not repeat. Usually that is just the last norm."""
+    since: str = "0"
+    """The first diffusers that takes these inputs, where the class and its config do not tell."""
 
     def build(self):
+        if Version(diffusers.__version__) < Version(self.since):
+            pytest.skip(f"this variant of {self.class_name} came with diffusers {self.since}")
         cls = getattr(diffusers, self.class_name, None)
         if cls is None or not self.config.keys() <= inspect.signature(cls.__init__).parameters.keys():
             pytest.skip(f"diffusers {diffusers.__version__} lacks this {self.class_name}")
@@ -233,7 +238,7 @@ FAMILIES = {
         rotations=2,
     ),
     "wan-per-token": Family(
-        "WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4, timesteps=(8,)), 3, rotations=2
+        "WanTransformer3DModel", _WAN, _usual(4, 2, 4, 4, timesteps=(8,)), 3, rotations=2, since="0.35"
     ),
     "hunyuan": Family("HunyuanVideoTransformer3DModel", _HUNYUAN, _HUNYUAN_INPUTS, 6, rotations=4),
     "hunyuan-i2v": Family(

@@ -107,7 +107,7 @@ class BlockForward(PatchedForward):
         if way == _KNOWN_GRAPHS:
             self._show(graphs, None if graphs else obstacle, _FEWER_GRAPHS)
         else:
-            self._show(graphs, obstacle if graphs or obstacle else "Dynamo is switched off", _MEND_THE_BREAK)
+            self._show(graphs, obstacle if graphs or obstacle else "Dynamo has skipped it", _MEND_THE_BREAK)
         return result
 
     def _run(self, way: str, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: list[Sites]) -> Any:
