@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from normkit.aclnn import KernelFault
+from normkit.aclnn import KernelFault, run_on_sim
 from normkit.cases import select_cases
 from normkit.cases.case import Sampler
 from normkit.simulation import DEFAULT_SOC, record
@@ -54,8 +54,16 @@ class Workload:
 
     def _run(self, settings):
         with record(DEFAULT_SOC, settings) as recording:
-            self._case.run(self._arguments)
+            self._call(self._case.operator, self._arguments)
         return recording.launches
+
+    @staticmethod
+    def _call(operator, arguments):
+        if arguments[0].numel() > 0:
+            operator(*arguments)
+        else:  # Python answers an empty call itself, but a C caller's reaches the kernel
+            inputs, attrs = arguments[: operator.input_count], arguments[operator.input_count :]
+            run_on_sim(operator.op_type, inputs, attrs, operator.allocate(*arguments))
 
     def find_syncs(self):
         """For each sync that it reaches, the other ends of that flag."""
@@ -114,6 +122,7 @@ def main():
         for shape, dtype in [
             *product(case.verify_shapes, (torch.bfloat16, torch.float32)),
             *product(SHAPES, [torch.bfloat16]),
+            *[((1, 3, 0), torch.float32)] * (case.name == "row_norm/rms"),
         ]
     )
     for sync, report in reports.items():
