@@ -28,12 +28,12 @@ PATHS = {
     ("rows", "whole"): (9, 2235, 1),
     ("rows", "sliced"): (13, 16383, 1),
     ("rows", "shared"): (7, 32769, 1),
-    ("columns", "whole"): (1, 77, 273),
-    ("columns", "sliced"): (15, 203, 17),
-    ("columns", "shared"): (1, 607, 33),
+    ("columns", "whole"): (8, 25, 25),
+    ("columns", "sliced"): (38, 40, 621),
+    ("columns", "shared"): (4, 139, 9),
     ("slab lines", "whole"): (1191, 17, 1),
     ("slab lines", "shared"): (97, 201, 19),
-    ("axis lines", "sliced"): (39, 257, 3),
+    ("axis lines", "sliced"): (4, 417, 3),
     ("axis lines", "shared"): (3, 1125, 7),
 }
 every_path = pytest.mark.parametrize("path", PATHS, ids="-".join)
