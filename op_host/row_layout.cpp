@@ -31,9 +31,9 @@ public:
         tiling_.product = Floats(multiplies || problem_.rotation ? lanes_ : 0, BankHalf::kLow);
         // A forward that only squares into the spare tile is better off with that tile keeping the rings out
         // of the first 64 KiB.
-        const bool spareIsLow = !steps_.backward && (steps_.key & ~kKeySliced) == 0;
+        const bool spareComesEarly = !steps_.backward && (steps_.key & ~kKeySliced) == 0;
         BorrowIdleTiles();
-        tiling_.spare = Floats(spareIsLow ? lanes_ : 0, BankHalf::kHigh);
+        tiling_.spare = Floats(spareComesEarly ? lanes_ : 0, BankHalf::kHigh);
         PlaceColumnVectors(sums, BankHalf::kLow);
         PlaceRowValues();
         Floats(slack);
@@ -43,7 +43,7 @@ public:
             PlaceRotation();
         }
         PlaceRing(tiling_.earlyIn, tile_.slots);
-        if (!spareIsLow) {
+        if (!spareComesEarly) {
             PlaceScratch();
         }
         PlaceRing(tiling_.lateOut, tile_.slots);
@@ -59,7 +59,7 @@ public:
                 tiling_.arrays[fold.role].staging = tiling_.factors.buffers[fold.factor];
             }
         }
-        if (spareIsLow) {
+        if (spareComesEarly) {
             PlaceScratch();
         } else {
             tiling_.spare = Floats(lanes_, BankHalf::kHigh);

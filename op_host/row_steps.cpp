@@ -306,7 +306,6 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.factorPasses += steps.factors[kMultiplier] ? 1 : 0;
         costs.rowPasses = 2 + 2 * centrings;
         costs.reductions = 1 + centrings;
-        costs.smallSteps = 0;
     } else if (steps.normalises) {
         costs.passes += 1;
         costs.rowPasses = 1 + centrings;
