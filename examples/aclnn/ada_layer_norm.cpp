@@ -1,4 +1,4 @@
-// Calls NkAdaLayerNorm through the aclnn API, with no PyTorch. docs/npu.md says how to build it.
+// Calls NkAdaLayerNorm through the aclnn API, with no PyTorch. docs/deploy.md says how to build it.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>

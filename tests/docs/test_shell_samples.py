@@ -19,12 +19,12 @@ NOT_RUN = {
     "make test": "CI's own command",
     "make nightly": "the scheduled workflow's own command",
     "pip download": "needs PyPI",
+    "python docs/build_reference.py": "test_agreement.py, which leaves the page as it is",
     "normkit report": "cli/test_report.py",
     "source /usr/local/Ascend": "needs CANN",
     "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",
     "torchrun": "distributed/test_torchrun_example.py, which keeps it on loopback",
     "python benchmarks/diffusers_blocks.py": "patching/test_training.py, at a small size",
-    "python benchmarks/patch_coverage.py": "patching/test_training.py, for two classes",
 }
 # Whole lines that take minutes, and the options that shorten them.
 SHORTENED = {
@@ -47,7 +47,7 @@ def commands_of(block):
 
 
 def scripts():
-    """Each block's lines that can run, once: the two READMEs share theirs."""
+    """Each block's lines that can run, once: a Chinese page shares the English one's."""
     found = {}
     for page in PAGES:
         for number, block in enumerate(b for b in blocks_of(page) if b.language == "sh"):

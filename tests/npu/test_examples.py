@@ -1,4 +1,4 @@
-"""The three NPU examples, each run as docs/npu.md says."""
+"""The three NPU examples, each run as docs/npu.md or docs/deploy.md says."""
 
 import os
 import subprocess
