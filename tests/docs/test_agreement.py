@@ -50,8 +50,9 @@ def test_each_replacement_gives_what_torch_npus_operator_does():
     def rms(x, gamma, epsilon=1e-6):
         return FORMULAS["npu_rms_norm"](x, gamma, epsilon)
 
-    def add_layer_norm(x, y, gamma, beta, epsilon=1e-5):
-        return functional.layer_norm(x + y, gamma.shape, gamma, beta, epsilon), x + y
+    def add_layer_norm(x, y, gamma, beta, epsilon=1e-5, additional_output=False):
+        out = functional.layer_norm(x + y, gamma.shape, gamma, beta, epsilon)
+        return out, x + y if additional_output else None
 
     stock = SimpleNamespace(
         npu_rms_norm=rms,
