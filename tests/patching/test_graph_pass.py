@@ -283,6 +283,46 @@ def test_an_input_that_changes_later_is_read_through_its_copy():
     torch.testing.assert_close(results(fused(function)), results(function), rtol=0.02, atol=0.02)
 
 
+def sum_changed_between_its_norm_and_a_cast(x, scale, shift, weight):
+    total = x.detach().bfloat16() + x.detach().sin().bfloat16()
+    total.add_(norm(total).cos())
+    return total.float() * scale
+
+
+def gathered_scale_changed(x, scale, shift, weight):
+    factor = (1 + scale)[torch.tensor([1, 0])]
+    factor.mul_(2)
+    return rms(x) * factor
+
+
+def constant_x_changed_after_the_product(x, scale, shift, weight):
+    rows = x.detach().clone()
+    modulated = norm(rows) * scale
+    rows.zero_()
+    return modulated
+
+
+def halves_negated_by_keyword(x, scale, shift, weight):
+    rows = rms(x)
+    first, second = rows.chunk(2, -1)
+    return (
+        rows * shift.detach().cos() + torch.cat([torch.neg(input=second), first], -1) * shift.detach().sin()
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "tolerance"),
+    [
+        (sum_changed_between_its_norm_and_a_cast, 0.05),
+        (gathered_scale_changed, 1e-4),
+        (constant_x_changed_after_the_product, 1e-4),
+        (halves_negated_by_keyword, 1e-4),
+    ],
+)
+def test_unusual_code_keeps_its_values(function, tolerance):
+    torch.testing.assert_close(results(fused(function)), results(function), rtol=tolerance, atol=tolerance)
+
+
 LAYOUTS = {
     "heads first": lambda x, s: rms(x.transpose(1, 2)).transpose(1, 2).view(2, 3, -1),
     "heads first, scaled": lambda x, s: rms(x.transpose(1, 2)) * s,

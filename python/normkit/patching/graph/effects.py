@@ -91,8 +91,13 @@ def can_read_behind(copy: Node, source: Node, reader: Node) -> bool:
 
     The backward reads it again, so it must not change later either.
     """
-    changes = (written for node in _from(reader) for written in written_by(node))
-    return is_undisturbed([copy], [source], reader) and not any(_share_memory(source, to) for to in changes)
+    return is_undisturbed([copy], [source], reader) and not is_changed_from(reader, [source])
+
+
+def is_changed_from(first: Node, tensors: Collection[Node]) -> bool:
+    """Whether this node or a later one changes any of the tensors in place."""
+    changes = (written for node in _from(first) for written in written_by(node))
+    return any(_share_memory(tensor, written) for written in changes for tensor in tensors)
 
 
 def narrowest(node: Any, reader: Node) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from normkit._torch_internals import traced_tensor, traced_value
-from normkit.patching.graph.effects import can_read_behind
+from normkit.patching.graph.effects import can_read_behind, is_undisturbed
 from normkit.patching.graph.nodes import either_order, operation, unwidened
 from normkit.patching.graph.rewrite import Rewrite, refuse
 from normkit.patching.graph.steps import has_any, is_step, norm_step
@@ -61,7 +61,7 @@ def offset(step: Node) -> None:
         tensor = traced_tensor(term)
         if type(number) not in (int, float) or tensor is None or tensor.dtype != traced_value(total).dtype:
             continue
-        if can_read_behind(total, term, step):
+        if can_read_behind(total, term, step) and is_undisturbed([total, *views], [term], step):
             rewrite = Rewrite(step)
             for view in reversed(views):
                 term = rewrite.repeat(view, term)

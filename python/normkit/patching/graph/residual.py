@@ -58,7 +58,9 @@ def before_norm(norm: Node) -> None:
     step = rewrite.extend(norm, **terms)
     summed = rewrite.step(total_step, traced_value(total), of=step)
     for cast in casts:
-        norm.prepend(cast)
+        # A later cast stays where it is, since the sum may be changed in place before it.
+        if cast < norm:
+            norm.prepend(cast)
     total.replace_all_uses_with(summed)
     rewrite.commit(step)
     erase(total)

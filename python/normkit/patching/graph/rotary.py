@@ -122,7 +122,7 @@ def _turned(node: Any) -> Pairs | None:
     halves = halves_joined_by(node.args[0] if interleaved else node, interleaved)
     if not halves or operation(halves[0]) != "neg":
         return None
-    pairs = pairs_of(halves[1], halves[0].args[0])
+    pairs = pairs_of(halves[1], *arguments(halves[0], "input"))
     if pairs is None or not same_shape(traced_value(node).shape, traced_value(pairs.x).shape):
         return None
     return pairs if pairs.interleaved == interleaved else None
