@@ -11,7 +11,7 @@ from normkit.functional.softmax import log_softmax, softmax
 from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
 from normkit.simulation import simulate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ada_layer_norm",

@@ -1,4 +1,4 @@
-"""Every private or experimental name of PyTorch's that normkit uses.
+"""The private or experimental names of PyTorch's that normkit uses, but for the virtual NPU's own.
 
 Any of them may go in the next release. So none is touched at import but through `_find`, and the loss of one
 fails only the feature that needs it, when it is used.
