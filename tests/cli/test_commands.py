@@ -229,7 +229,7 @@ def test_paired_ratios_have_the_sign_tests_interval(rounds, low, high):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["verify", "norm"], "no case is called 'norm'; choose from ada_layer_norm,"),
+        (["verify", "norm"], "no case is called 'norm'; choose from row_norm,"),
         (["bench", "ada_layer_norm/fast", *QUICK], "choose from ada_layer_norm/plain,"),
         (["verify", "--backend", "npu"], "the npu backend cannot run: no device"),
         (["bench", "--backend", "sim", "--soc", "Ascend9", *QUICK], "Ascend9"),

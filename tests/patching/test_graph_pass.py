@@ -342,8 +342,8 @@ def test_results_keep_the_stock_strides(name, calls):
     assert calls
 
 
-def test_a_second_compilation_comes_from_the_cache(monkeypatch, calls):
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", True)
+@torch._functorch.config.patch(enable_autograd_cache=True)
+def test_a_second_compilation_comes_from_the_cache(calls):
     counters = torch._dynamo.utils.counters["aot_autograd"]
     counters.clear()
 

@@ -31,6 +31,14 @@ def running():
     timer.cancel()
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python then sets no handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def once_set(flag, action):
     while not flag:
         time.sleep(0.01)
@@ -59,6 +67,7 @@ def test_overlapping_blocks_keep_their_own_chip_and_launches():
         assert (current_backend(), aclnn.sim_library().ascsim_host_soc()) == before
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("kernel", ["Calls", "Spins"])
 def test_ctrl_c_stops_a_launch_and_the_next_one_runs(kernels, running, kernel):
     with ThreadPoolExecutor(1) as pool, normkit.simulate() as run:
