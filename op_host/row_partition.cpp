@@ -156,8 +156,9 @@ private:
         for (int64_t slots = kMaxStagingSlots; slots > 0; --slots) {
             for (const Chunks& chunks : kChunkChoices) {
                 // Nothing overlaps a core's first and last tile, so a short unit may do better in more tiles.
+                const int64_t tallest = TallestTile(split, chunks, slots);
                 double cycles = kNever;
-                for (int64_t most = TallestTile(split, chunks, slots); most > 0;) {
+                for (int64_t most = tallest; most > 0;) {
                     const TileShape tile = Shape(split, EvenRows(split, most), chunks, slots);
                     const Candidate next{split, tile, Cycles(split, tile)};
                     if (next.cycles >= std::exchange(cycles, next.cycles)) {
@@ -169,6 +170,9 @@ private:
                         best = next;
                     }
                     most = UnitRows(split) > kTilesPerBand * tile.Rows() ? 0 : tile.Rows() * 3 / 4;
+                }
+                if (tallest + grain_ <= chunks.factors) {
+                    break;  // one copy of each vector is too many for a taller tile, so the rest are the same
                 }
             }
         }
