@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <tuple>
+#include <unordered_map>
 
 #include "errors.h"
 #include "host_functions.h"
@@ -33,19 +35,20 @@ using Slot = aclOpExecutor::Slot;
 
 constexpr uint64_t kStagingAlignment = 512;
 
-bool HasOperand(const std::vector<OperandSchema>& operands, const std::string& name) {
+bool HasOperand(const std::vector<OperandSchema>& operands, std::string_view name) {
     return std::any_of(operands.begin(), operands.end(),
                        [&](const auto& operand) { return operand.name == name; });
 }
 
 std::vector<Slot> MakeSlots(const OpSchema& schema, const Arguments& arguments) {
     std::vector<Slot> slots;
+    slots.reserve(schema.inputs.size() + schema.outputs.size());
     const auto add = [&](const OperandSchema& operand, const aclTensor* tensor, ArgumentRole role) {
         const bool inPlace =
-            HasOperand(schema.inputs, operand.name) && HasOperand(schema.outputs, operand.name);
+            HasOperand(role == ArgumentRole::kInput ? schema.outputs : schema.inputs, operand.name);
         Slot& slot = slots.emplace_back(Slot{operand.name, inPlace ? ArgumentRole::kInPlace : role, {}, {}});
         if (tensor != nullptr) {
-            CheckTensor(*tensor, schema.type + ": " + operand.name);
+            CheckTensor(*tensor, schema.type, operand.name);
             slot.tensor = *tensor;
         } else if (!operand.optional) {
             throw Failure(kNullParameter,
@@ -113,6 +116,47 @@ void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
     }
 }
 
+// All that tiling can see of a call.
+std::string KeyOf(const OpRecord& op, const Node& node, const ChipInfo& chip) {
+    std::vector<int64_t> words{reinterpret_cast<int64_t>(op.functions.tiling), reinterpret_cast<int64_t>(&op),
+                               reinterpret_cast<int64_t>(&chip)};
+    for (const auto* operands : {&node.inputs, &node.outputs}) {
+        for (const Operand& operand : *operands) {
+            const gert::Shape& shape = operand.shape.GetStorageShape();
+            words.insert(words.end(), {operand.dtype, static_cast<int64_t>(shape.GetDimNum())});
+            for (size_t axis = 0; axis < shape.GetDimNum(); ++axis) {
+                words.push_back(shape.GetDim(axis));
+            }
+        }
+    }
+    std::string attributes;
+    for (const AttrValue& attr : node.attrs) {
+        words.push_back(static_cast<int64_t>(attr.Bytes().size()));
+        attributes += attr.Bytes();
+    }
+    return attributes.insert(0, reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+}
+
+// CANN runs tiling only for a call unlike its last 10,000, so a tiling function must depend on nothing else.
+void TileOrRecall(const OpRecord& op, Node& node, aclOpExecutor& call) {
+    constexpr size_t kMostCalls = 10000;
+    thread_local std::unordered_map<std::string, std::pair<Tiling, KernelEntry>> known;
+    std::string key = KeyOf(op, node, *call.chip);
+    auto found = known.find(key);
+    if (found == known.end()) {
+        const std::string& binary = FindBinary(op, node, *call.chip);
+        if (!WritesAnything(call.slots)) {
+            return;
+        }
+        if (known.size() == kMostCalls) {
+            known.clear();
+        }
+        Tiling tiling = RunTiling(op, node, *call.chip);
+        found = known.try_emplace(std::move(key), std::move(tiling), LoadKernel(binary)).first;
+    }
+    std::tie(call.tiling, call.entry) = found->second;
+}
+
 std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& arguments) {
     const OpRecord& op = FindOp(opType);
     Node node = MakeNode(op.schema, arguments, false);
@@ -120,12 +164,10 @@ std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& argu
     call->opType = opType;
     call->slots = MakeSlots(op.schema, arguments);
     call->chip = ThreadChip() != nullptr ? ThreadChip() : &SelectedChip();
-    const std::string& binary = FindBinary(op, node, *call->chip);
-    if (WritesAnything(call->slots)) {
-        call->tiling = RunTiling(op, node, *call->chip);
+    TileOrRecall(op, node, *call);
+    if (call->entry != nullptr) {
         call->workspaceBytes = call->tiling.workspaceBytes;
         PlanStaging(op.schema, *call);
-        call->entry = LoadKernel(binary);
     }
     return call;
 }

@@ -84,6 +84,9 @@ Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph) 
     Node node;
     node.type = schema.type.c_str();
     node.inGraph = inGraph;
+    node.inputs.reserve(schema.inputs.size());
+    node.outputs.reserve(schema.outputs.size());
+    node.attrs.reserve(schema.attrs.size());
     for (size_t index = 0; index < schema.inputs.size(); ++index) {
         const OperandSchema& input = schema.inputs[index];
         if (arguments.inputs[index] == nullptr && !input.optional) {

@@ -53,36 +53,37 @@ bool IsContiguous(const aclTensor& tensor) {
     return true;
 }
 
-void CheckTensor(const aclTensor& tensor, const std::string& name) {
+void CheckTensor(const aclTensor& tensor, const std::string& opType, const std::string& operand) {
+    const auto name = [&] { return opType + ": " + operand; };
     if (ge::GetSizeByDataType(tensor.dtype) < 0) {
-        throw Failure(kInvalidParameter, name + " has the unknown " + DtypeName(tensor.dtype));
+        throw Failure(kInvalidParameter, name() + " has the unknown " + DtypeName(tensor.dtype));
     }
     if (!IsPlainLayout(tensor.format)) {
         throw Failure(kInvalidParameter,
-                      name + " has the private format " + std::to_string(tensor.format) + "; expected ND");
+                      name() + " has the private format " + std::to_string(tensor.format) + "; expected ND");
     }
     int64_t last = tensor.offset;
     int64_t bytes = ge::GetSizeByDataType(tensor.dtype);
     for (size_t axis = 0; axis < tensor.dims.size(); ++axis) {
         if (tensor.dims[axis] < 0 || tensor.strides[axis] < 0) {
-            throw Failure(kInvalidParameter, name + " has a negative size or stride");
+            throw Failure(kInvalidParameter, name() + " has a negative size or stride");
         }
         const int64_t size = std::max<int64_t>(tensor.dims[axis], 1);
         int64_t reach = 0;
         if (__builtin_mul_overflow(bytes, size, &bytes) ||
             __builtin_mul_overflow(size - 1, tensor.strides[axis], &reach) ||
             __builtin_add_overflow(last, reach, &last)) {
-            throw Failure(kInvalidParameter, name + " is too large for 64-bit offsets");
+            throw Failure(kInvalidParameter, name() + " is too large for 64-bit offsets");
         }
     }
     if (tensor.Elements() == 0) {
         return;
     }
     if (tensor.storage == nullptr) {
-        throw Failure(kNullParameter, name + " has elements but no address");
+        throw Failure(kNullParameter, name() + " has elements but no address");
     }
     if (tensor.offset < 0 || last >= tensor.storageElements) {
-        throw Failure(kInvalidParameter, name + " reaches element " + std::to_string(last) +
+        throw Failure(kInvalidParameter, name() + " reaches element " + std::to_string(last) +
                                              " of a storage of " + std::to_string(tensor.storageElements));
     }
 }

@@ -48,7 +48,7 @@ std::string DtypeName(ge::DataType dtype);
 bool IsContiguous(const aclTensor& tensor);
 
 // Throws unless the tensor has a plain layout, a known dtype, and elements that all lie within its storage.
-void CheckTensor(const aclTensor& tensor, const std::string& name);
+void CheckTensor(const aclTensor& tensor, const std::string& opType, const std::string& operand);
 
 // Writes the elements in row-major order.
 void Gather(const aclTensor& tensor, uint8_t* destination);

@@ -58,6 +58,18 @@ def test_every_kind_of_attribute_reaches_tiling(probe):
     assert ATTRS_REPORTED.items() <= probe(X).items()
 
 
+def test_a_call_is_tiled_once_and_another_attribute_or_shape_anew(probe):
+    last_tiling_micros = aclnn.sim_library().ascsim_host_last_tiling_micros
+    last_tiling_micros.restype = ctypes.c_double
+    first = probe(X)
+    others = [False, 9, 0.5, "bye", [True, False], [3, 1, 5], [2.0, 1.5], 1.0]
+    for index, other in enumerate(others):
+        assert probe(X, attrs=[*ATTRS[:index], other, *ATTRS[index + 1 :]]) != first
+    assert [probe(X, torch.ones(size))["ir_1"] for size in (2, 5)] == [2, 5]
+    before = last_tiling_micros()
+    assert (probe(X), last_tiling_micros()) == (first, before)
+
+
 def test_attributes_that_are_left_out_take_their_defaults(vendor):
     inputs = [([3], torch.float32), None, ([8], torch.float32)]
     defaults = {"count": -3, "gain": 0.5, "label": 4, "bools": 10, "ints": 42, "floats": 1.5, "last": 2}

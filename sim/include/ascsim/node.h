@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "exe_graph/runtime/continuous_vector.h"
@@ -40,6 +41,9 @@ public:
     AttrKind Kind() const { return kind_; }
     bool IsList() const { return kind_ >= AttrKind::kListBool; }
     const gert::ContinuousVector& Elements() const { return elements_; }
+    std::string_view Bytes() const {
+        return {reinterpret_cast<const char*>(elements_.bytes_.data()), elements_.bytes_.size()};
+    }
     const void* Pointer() const { return IsList() ? &elements_ : elements_.GetData(); }
 
 private:
