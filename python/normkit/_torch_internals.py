@@ -211,12 +211,16 @@ def current_pack_hook() -> object:
 
 
 def pop_dispatch_modes() -> list[Any]:
-    return [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    if popped:  # An older Dynamo goes by this flag, and not by the stack.
+        torch.utils._python_dispatch._is_in_non_infra_torch_dispatch_mode = False
+    return popped
 
 
 def push_dispatch_modes(popped: list[Any]) -> None:
     for mode in reversed(popped):
         torch._C._push_on_torch_dispatch_stack(mode)
+        torch.utils._python_dispatch._is_in_non_infra_torch_dispatch_mode |= not mode.is_infra_mode()
 
 
 @contextmanager

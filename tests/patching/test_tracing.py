@@ -119,20 +119,29 @@ def test_a_single_block_and_a_head_outside_the_blocks_are_traced():
         } == names
 
 
-@pytest.mark.skipif(
-    not hasattr(torch._dynamo.config, "inline_torch_dispatch_torch_compile"),
-    reason="this torch's Dynamo skips every frame once a dispatch mode has been entered",
-)
+class Listing(TorchDispatchMode):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(str(func))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.filterwarnings("ignore:normkit runs what it cannot trace")
+def test_a_dispatch_mode_sees_a_block_that_dynamo_skips():
+    model, seen = Model(), []
+    normkit.patch(model, trace=True)
+    with torch.compiler.set_stance("force_eager"), Listing(seen):
+        model(*inputs())
+    assert seen.count("aten.addmm.default") == 2
+
+
 def test_a_block_is_traced_under_a_dispatch_mode_which_sees_its_operators():
     model, seen = Model(), []
-
-    class Listing(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(str(func))
-            return func(*args, **(kwargs or {}))
-
     report = normkit.patch(model, trace=True)
-    with Listing():
+    with Listing(seen):
         model(*inputs())
     assert (seen.count("normkit.row_norm.default"), seen.count("aten.addmm.default")) == (6, 2)
     assert sorted(report.kinds) == sorted(TRACED)

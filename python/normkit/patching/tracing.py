@@ -40,7 +40,21 @@ _call = _Call()
 
 
 def _forward(function: Callable[..., Any], block: nn.Module, args: Any, kwargs: Any) -> Any:
-    return function(block, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return function(block, *args, **kwargs)
+    # Dynamo is switched off, or has no graph for this call.
+    return _under_callers_modes(function, (block, *args), kwargs)
+
+
+def _under_callers_modes(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    modes, _call.modes = _call.modes, None
+    if not modes:
+        return function(*args, **kwargs)
+    internals.push_dispatch_modes(modes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _call.modes = internals.pop_dispatch_modes()
 
 
 class Tracer:
@@ -116,11 +130,11 @@ class BlockForward(PatchedForward):
         function = self.tracer.functions[way]
         _call.block, _call.graphs, norms.thread.may_defer = self.module, graphs, way != _PIECES
         # Dynamo traces nothing under a dispatch mode, such as a profiler's. A whole graph gets them back.
-        _call.modes = internals.pop_dispatch_modes() if way == _WHOLE else []
+        modes = _call.modes = internals.pop_dispatch_modes() if way == _WHOLE else []
         try:
             return function(self.function or type(self.module).forward, self.module, args, kwargs)
         finally:
-            internals.push_dispatch_modes(_call.modes)
+            internals.push_dispatch_modes(modes)
             _call.block, _call.modes, norms.thread.may_defer = None, None, True
 
     def _show(self, graphs: list[Sites], obstacle: str | None, advice: str) -> None:
@@ -195,13 +209,7 @@ def _backend(graph_module: GraphModule, example_inputs: Any) -> Callable[..., An
     def run(*inputs: Any) -> Any:
         if _call.block is not None:
             _call.graphs.append(sites)
-        modes = _call.modes or []
-        internals.push_dispatch_modes(modes)
-        try:
-            return forward(*inputs)
-        finally:
-            if modes:
-                internals.pop_dispatch_modes()
+        return _under_callers_modes(forward, inputs, {})
 
     return run
 
