@@ -128,5 +128,6 @@ def test_module_is_a_drop_in(options):
     ours.load_state_dict(theirs.state_dict())
     x = randn(5, 3, 8).requires_grad_()
     torch.testing.assert_close(ours(x), theirs(x))
-    assert ours(x).grad_fn.next_functions[0][0].name().endswith(("NkRowNormBackward", "NormkitBackward>"))
+    out = ours(x)  # which keeps its nodes alive
+    assert out.grad_fn.next_functions[0][0].name().endswith(("NkRowNormBackward", "NormkitBackward>"))
     assert repr(ours) == repr(theirs)

@@ -40,7 +40,7 @@ class Work(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "normkit" and not op.is_view:
+        if op.namespace != "normkit" and not op.is_view and op is not torch.ops.aten.promote_types.default:
             self.seen.append(op)
         return op(*args, **(kwargs or {}))
 

@@ -58,7 +58,14 @@ def _turned(x: Tensor, mode: str) -> Tensor:
     raise RuntimeError(f"rotary_mode must be 'half' or 'interleave', got {mode!r}")
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
+    # An older torch_npu makes every cast with these.
+    **dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), _cast),
+    **dict.fromkeys(("npu_dtype_cast_backward", "_npu_dtype_cast_backward"), _cast),
     "npu_rms_norm": _rms_norm,
     "npu_rms_norm_backward": _rms_norm_backward,
     "npu_rotary_mul": _rotary_mul,
