@@ -26,8 +26,8 @@ def built_sources() -> dict[Path, list[str]]:
     for project in ("host/op_cpu", "host/sim", "sim"):
         for entry in json.loads((BUILD / project / "compile_commands.json").read_text()):
             source = Path(entry["file"])
-            # A kernel is compiled through a generated file that includes it. Other such files are left out.
-            if not source.is_relative_to(BUILD) or source.parent.name == "kernels":
+            # Kernels and unity builds go through generated files that include them. Others are left out.
+            if not source.is_relative_to(BUILD) or source.parent.name in ("kernels", "Unity"):
                 commands.setdefault(source, shlex.split(entry["command"]))
     return commands
 
@@ -50,15 +50,18 @@ def other_sources() -> dict[Path, list[str]]:
     }
 
     spec = find_spec("torch_npu")
-    on_host = [*build.compile_flags(Path(str(spec and spec.origin)).parent), f"-I{build.HEADERS}"]
-    commands[ROOT / "python/normkit/native/call_path.cpp"] = on_host
-    signatures = build.signatures_flag(Package(SIM_VENDOR))
-    commands[ROOT / "python/normkit/native/npu_launch.cpp"] = [*on_host, signatures]
+    # The two go together, since nearly all of their time is torch's headers.
+    commands[build.SOURCES / "npu_launch.cpp"] = [
+        *build.compile_flags(Path(str(spec and spec.origin)).parent),
+        f"-I{build.HEADERS}",
+        f"-include{build.SOURCES / 'call_path.cpp'}",
+        build.signatures_flag(Package(SIM_VENDOR)),
+    ]
     return {source: ["c++", *flags, "-c", str(source)] for source, flags in commands.items()}
 
 
 def is_chosen(source: Path, names: list[Path]) -> bool:
-    """A kernel is named by its file in op_kernel/, and compiled through a generated file that includes it."""
+    """A source may be compiled through a generated file that includes it."""
     return any(source.is_relative_to(name) or f'#include "{name}' in source.read_text() for name in names)
 
 

@@ -8,7 +8,7 @@ add_subdirectory(device)
 function(ascsim_library target)
     add_library(${target} SHARED ${ARGN})
     target_compile_features(${target} PRIVATE cxx_std_17)
-    target_compile_options(${target} PRIVATE -O1 -Wall -Wextra)
+    target_compile_options(${target} PRIVATE -O2 -Wall -Wextra)
     target_include_directories(${target} PRIVATE include host)
     # -Bsymbolic: a call within the library must not reach a function of the real CANN that has the same name.
     target_link_options(${target} PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
@@ -21,6 +21,7 @@ endfunction()
 # The chip and the aclnn runtime, under a name of their own so that they can share a process with CANN.
 file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp)
 ascsim_library(ascsim ${host_sources})
+set_target_properties(ascsim PROPERTIES UNITY_BUILD ON)
 target_link_libraries(ascsim PRIVATE
     -Wl,--whole-archive ascsim_device -Wl,--no-whole-archive Threads::Threads ${CMAKE_DL_LIBS})
 

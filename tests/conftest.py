@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ SLOW_FOLDERS = ("npu", "distributed", "docs", "patching", "toolkit", "cli", "cpu
 
 # The native call path is compiled once for all the tests, and never into the user's cache.
 os.environ.setdefault("NORMKIT_CACHE_DIR", str(TESTS.parent / "build/launcher"))
+# Inductor would spend most of its time on its vector headers, which have nothing to do with normkit.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 
 # The ordinary suite makes the same draws every time. `--hypothesis-profile nightly` makes more, and new ones.
 settings.register_profile(
@@ -33,6 +37,8 @@ def pytest_collection_modifyitems(items):
     """Long files go first, so that no worker is left alone with one at the end."""
     places = {TESTS / folder: place for place, folder in enumerate(SLOW_FOLDERS)}
     items.sort(key=lambda item: places.get(item.path.parent, len(places)))
+    # Otherwise each full collection walks all that torch, diffusers and the tests have imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -32,24 +32,24 @@ def run_on_virtual_npu(*command, **settings):
 
 
 class Scenarios:
-    """The `check_*` functions of one file, run in order in one process when the first result is asked for.
+    """The `check_*` functions of some files, run in order in one process when the first result is asked for.
 
-    EAGER = Scenarios(Path(__file__).parent / "scenarios/eager.py", TASK_QUEUE_ENABLE="0")
-
-    @pytest.mark.parametrize("name", EAGER.names)
-    def test_eager(name):
-        EAGER.check(name)
+    `chosen` picks among their names, and `settings` are as for run_on_virtual_npu.
     """
 
-    def __init__(self, path, only=None, **settings):
-        self.names = only or re.findall(r"^def check_(\w+)", path.read_text(), re.MULTILINE)
-        self._command = (__file__, path, *self.names)
+    def __init__(self, *paths, chosen=bool, **settings):
+        self._names_in = {
+            str(path): list(filter(chosen, re.findall(r"^def check_(\w+)", path.read_text(), re.MULTILINE)))
+            for path in paths
+        }
+        self.names = [name for names in self._names_in.values() for name in names]
+        assert len(set(self.names)) == len(self.names), "two files have a scenario of one name"
         self._settings = settings
 
     @cached_property
     def _failures(self):
         try:
-            output = run_on_virtual_npu(*self._command, **self._settings)
+            output = run_on_virtual_npu(__file__, json.dumps(self._names_in), **self._settings)
         except AssertionError as crash:
             return dict.fromkeys(self.names, str(crash))
         return json.loads(output.rpartition(RESULTS)[2].splitlines()[0])
@@ -58,17 +58,19 @@ class Scenarios:
         assert self._failures[name] is None, self._failures[name]
 
 
-def _run_scenarios(path, *names):
-    sys.path.insert(0, str(Path(path).parent))
-    functions = runpy.run_path(path)
-    failures = dict.fromkeys(names)
-    for name in names:
-        try:
-            functions["check_" + name]()
-        except BaseException:  # pytest.raises fails with one that is not an Exception.
-            failures[name] = traceback.format_exc()
+def _run_scenarios(names_in):
+    failures = {}
+    for path, names in names_in.items():
+        sys.path.insert(0, str(Path(path).parent))
+        functions = runpy.run_path(path)
+        for name in names:
+            failures[name] = None
+            try:
+                functions["check_" + name]()
+            except BaseException:  # pytest.raises fails with one that is not an Exception.
+                failures[name] = traceback.format_exc()
     print(RESULTS + json.dumps(failures))
 
 
 if __name__ == "__main__":
-    _run_scenarios(*sys.argv[1:])
+    _run_scenarios(json.loads(sys.argv[1]))

@@ -12,5 +12,8 @@ set_source_files_properties(arithmetic.cpp conversion.cpp unified_buffer.cpp
     PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
 set_target_properties(ascsim_device PROPERTIES
     POSITION_INDEPENDENT_CODE ON
+    # The standard headers take longer to compile than these sources do, so several share a translation unit.
+    UNITY_BUILD ON
+    UNITY_BUILD_BATCH_SIZE 13
     CXX_VISIBILITY_PRESET hidden
     VISIBILITY_INLINES_HIDDEN ON)

@@ -8,6 +8,7 @@ from support import run_interpreter
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sequence_parallel.py"
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", *on_loopback]

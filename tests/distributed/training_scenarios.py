@@ -132,8 +132,7 @@ def rms_norm_under_hsdp_and_inductor():
 
     x, dy = torch.tensor([[1.0, 2, 3, 4]]), torch.ones(1, 4)
     module = Norm()
-    # Probing the CPU for vector instructions would take each rank many seconds.
-    module.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})
+    module.compile(fullgraph=True)
     out = fully_shard(module, mesh=mesh())(x, torch.zeros(4))
     out.backward(dy)
     torch.testing.assert_close(out, F.rms_norm(x, (4,), eps=1e-6))

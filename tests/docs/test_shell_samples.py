@@ -8,7 +8,7 @@ import pytest
 from manual import PAGES, ROOT, blocks_of, pages_where
 
 from normkit.aclnn import TOOLKIT
-from normkit.cli import build_parser
+from normkit.cli import build_parser, main
 from support import environment_with_dev_programs
 
 # How a line starts, and what covers it instead.
@@ -60,7 +60,13 @@ def scripts():
 
 
 @pytest.mark.parametrize("script", scripts())
-def test_shell_samples_run(script, tmp_path):
+def test_shell_samples_run(script, tmp_path, monkeypatch):
+    commands = [shlex.split(line) for line in script.splitlines()]
+    if all(program == "normkit" and words[0] != "run" for program, *words in commands):
+        # In this interpreter, since another takes seconds to import torch.
+        monkeypatch.chdir(tmp_path)
+        assert [main(words) for _, *words in commands] == [0] * len(commands)
+        return
     for entry in ROOT.iterdir():
         if entry.name != "build":
             (tmp_path / entry.name).symlink_to(entry)

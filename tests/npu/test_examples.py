@@ -1,4 +1,4 @@
-"""The three NPU examples, each run as docs/npu.md or docs/deploy.md says."""
+"""The eager and the C++ example, each run as the manual says. scenarios/graph.py runs that of graph mode."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from normkit import cli
 from normkit._startup import SIM_VENDOR
 from normkit.aclnn import TOOLKIT
-from virtual_npu import run_on_virtual_npu, virtual_environment
+from virtual_npu import virtual_environment
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -20,11 +20,6 @@ def test_the_eager_example_through_the_command_line():
     environment = {**os.environ, **{name: virtual_environment()[name] for name in kept}}
     command = [sys.executable, "-m", "normkit", "run", "--soc", "Ascend910_9391", EXAMPLES / "npu_eager.py"]
     assert "on npu:0 match" in subprocess.check_output(command, env=environment, text=True)
-
-
-def test_the_graph_mode_example():
-    printed = run_on_virtual_npu(EXAMPLES / "npu_graph_mode.py", "--run-eagerly")
-    assert "GE graphs: NkRowNorm NkRowNormGrad" in printed
 
 
 def test_the_cpp_example(tmp_path):

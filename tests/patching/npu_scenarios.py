@@ -1,4 +1,4 @@
-"""Patched models under the real torch_npu and torchair. test_training.py runs these on the virtual NPU."""
+"""Patched models under the real torch_npu and torchair. tests/npu/test_scenarios.py runs these."""
 
 import runpy
 import sys

@@ -1,4 +1,4 @@
-"""Training a patched model: on the CPU, the simulator and the virtual NPU, and in the shipped scripts."""
+"""Training a patched model: on the CPU and the simulator, and in the shipped scripts."""
 
 import copy
 import re
@@ -14,14 +14,8 @@ from comparison import assert_same_in_float32, step
 from tiny_models import FAMILIES, QWEN3, predict
 
 import normkit
-from virtual_npu import Scenarios
 
 ROOT = Path(__file__).resolve().parents[2]
-SCENARIOS = Path(__file__).parent / "npu_scenarios.py"
-NAMES = Scenarios(SCENARIOS).names
-# torchair and npugraph_ex cannot both be set up in one process.
-APART = [name for name in NAMES if name.startswith(("slowly", "npugraph_ex"))]
-TOGETHER = Scenarios(SCENARIOS, [name for name in NAMES if name not in APART])
 MODELS = {"flux": FAMILIES["flux"], "wan": FAMILIES["wan"], "qwen3": QWEN3}
 
 
@@ -99,14 +93,6 @@ def test_a_step_on_the_simulator(name):
         assert_same_in_float32(step(model, family.inputs()), stock)
     operators = [launch.op for launch in run.launches]
     assert operators.count("NkRowNorm") == operators.count("NkRowNormGrad") == len(report.fused)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.slow) if name.startswith("slowly") else name for name in NAMES],
-)
-def test_on_the_virtual_npu(name):
-    (Scenarios(SCENARIOS, [name]) if name in APART else TOGETHER).check(name)
 
 
 @pytest.fixture

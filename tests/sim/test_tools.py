@@ -17,6 +17,7 @@ def run_script(path):
     return run_interpreter(path, env=environment_with_dev_programs())
 
 
+@pytest.mark.slow
 def test_another_op_project_builds_and_runs():
     output = run_script(HERE.parents[1] / "examples/own_kernel/run.py")
     assert "MySilu matches PyTorch" in output

@@ -111,7 +111,8 @@ def test_the_torch_schema_matches_the_op_def(operator):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_fake_kernel_matches_inference(case):
     operator = case.operator
-    ports = [port for group in ("inputs", "outputs") for port in host.op_def(operator.op_type)[group]]
+    definition = host.op_def(operator.op_type)
+    ports = [*definition["inputs"], *definition["outputs"]]
     combinations = set(zip(*(port["dtypes"] for port in ports if not port["optional"]), strict=True))
     for shape in case.verify_shapes[:2]:
         for dtype in DTYPES.values():

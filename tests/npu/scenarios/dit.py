@@ -34,10 +34,15 @@ class Block(nn.Module):
         return x + mlp_gate[:, None] * self.mlp(self.norm(x, mlp_scale, mlp_shift))
 
 
-def make_block(device):
+class BlockWithoutAttention(Block):
+    def attend(self, x):
+        return self.project(self.qkv(x)[..., :WIDTH])
+
+
+def make_block(device, kind=Block):
     """The same weights each time. On the CPU it uses nothing of normkit's."""
     torch.manual_seed(0)
-    return Block(plain_norm if device == "cpu" else normkit.ada_layer_norm).to(device)
+    return kind(plain_norm if device == "cpu" else normkit.ada_layer_norm).to(device)
 
 
 def make_batch(step, device, tokens=6):

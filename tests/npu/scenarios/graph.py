@@ -1,5 +1,12 @@
 """Graph mode under the real torchair. Nothing here registers a converter."""
 
+import io
+import runpy
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest import mock
+
 import dit
 import pytest
 import torch
@@ -16,7 +23,9 @@ def loss_and_gradients(model, block, device, tokens):
 
 
 def compile_block(dynamic, token_counts):
-    block, on_cpu = dit.make_block("npu"), dit.make_block("cpu")
+    # Tracing attention with symbolic sizes takes torchair ten seconds.
+    kind = dit.BlockWithoutAttention if dynamic else dit.Block
+    block, on_cpu = dit.make_block("npu", kind), dit.make_block("cpu", kind)
 
     def use(compiled):
         for tokens in token_counts:
@@ -68,6 +77,16 @@ def check_arguments_may_be_named_or_left_out():
     assert [bool(edge) for edge in node.input] == [True, True, False, True, False]
     assert (node.attr["norm"].s, node.attr["out_dtype"].i, node.attr["scale_offset"].f) == (b"rms", 1, 1.0)
     run.replay()
+
+
+def check_the_graph_mode_example():
+    example = str(Path(__file__).resolve().parents[3] / "examples/npu_graph_mode.py")
+    with (
+        mock.patch.object(sys, "argv", [example, "--run-eagerly"]),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(example)
+    assert "GE graphs: NkRowNorm NkRowNormGrad" in printed.getvalue()
 
 
 def check_running_a_graph_in_ge_is_refused():

@@ -1,4 +1,4 @@
-"""The native call path on NPU tensors. test_eager.py runs these with tiling on each of its two threads."""
+"""The native call path on NPU tensors. test_scenarios.py runs these with tiling on each of its two threads."""
 
 import ctypes
 import os
