@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import pytest
 from process_group import GROUP_SECONDS, LOOPBACK
 
 from support import run_interpreter

@@ -1,4 +1,4 @@
-"""Eager torch_npu on two virtual devices. test_scenarios.py runs these with each launcher and queue setting."""
+"""Eager torch_npu on two virtual devices. test_scenarios.py runs these with each launcher and queue level."""
 
 import ctypes
 import os

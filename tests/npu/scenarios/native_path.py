@@ -1,4 +1,4 @@
-"""The native call path on NPU tensors. test_scenarios.py runs these with tiling on each of its two threads."""
+"""The native call path on NPU tensors. test_scenarios.py runs these with tiling on either thread."""
 
 import ctypes
 import os
