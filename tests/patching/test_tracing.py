@@ -129,11 +129,11 @@ class Listing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.filterwarnings("ignore:normkit runs what it cannot trace")
 def test_a_dispatch_mode_sees_a_block_that_dynamo_skips():
     model, seen = Model(), []
     normkit.patch(model, trace=True)
-    with torch.compiler.set_stance("force_eager"), Listing(seen):
+    warns = pytest.warns(RuntimeWarning, match="Dynamo has skipped it")
+    with torch.compiler.set_stance("force_eager"), warns, Listing(seen):
         model(*inputs())
     assert seen.count("aten.addmm.default") == 2
 
