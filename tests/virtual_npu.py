@@ -8,11 +8,13 @@ import traceback
 from functools import cached_property
 from pathlib import Path
 
+import pytest
+
 from normkit import virtual
 from support import run_interpreter
 
 TESTS = Path(__file__).resolve().parent
-RESULTS = "scenario results: "
+RESULTS, SKIPPED = "scenario results: ", "skipped: "
 
 
 def virtual_environment(soc=None, devices=None, **variables):
@@ -55,7 +57,10 @@ class Scenarios:
         return json.loads(output.rpartition(RESULTS)[2].splitlines()[0])
 
     def check(self, name):
-        assert self._failures[name] is None, self._failures[name]
+        failure = self._failures[name]
+        if failure and failure.startswith(SKIPPED):
+            pytest.skip(failure.removeprefix(SKIPPED))
+        assert failure is None, failure
 
 
 def _run_scenarios(names_in):
@@ -67,6 +72,8 @@ def _run_scenarios(names_in):
             failures[name] = None
             try:
                 functions["check_" + name]()
+            except pytest.skip.Exception as skip:
+                failures[name] = SKIPPED + skip.msg
             except BaseException:  # pytest.raises fails with one that is not an Exception.
                 failures[name] = traceback.format_exc()
     print(RESULTS + json.dumps(failures))

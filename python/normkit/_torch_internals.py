@@ -212,15 +212,26 @@ def current_pack_hook() -> object:
 
 def pop_dispatch_modes() -> list[Any]:
     popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    if popped:  # An older Dynamo goes by this flag, and not by the stack.
-        torch.utils._python_dispatch._is_in_non_infra_torch_dispatch_mode = False
+    if popped:
+        _flag_dispatch_modes([])
     return popped
 
 
 def push_dispatch_modes(popped: list[Any]) -> None:
     for mode in reversed(popped):
         torch._C._push_on_torch_dispatch_stack(mode)
-        torch.utils._python_dispatch._is_in_non_infra_torch_dispatch_mode |= not mode.is_infra_mode()
+    if popped:
+        _flag_dispatch_modes(popped)
+
+
+def _flag_dispatch_modes(modes: list[Any]) -> None:
+    """An older Dynamo goes by these flags, and not by the stack."""
+    flags = torch.utils._python_dispatch
+    flags._is_in_non_infra_torch_dispatch_mode = not all(mode.is_infra_mode() for mode in modes)
+    if hasattr(flags, "_is_in_any_mode_without_ignore_compile_internals"):
+        flags._is_in_any_mode_without_ignore_compile_internals = not all(
+            mode.ignore_compile_internals() for mode in modes
+        )
 
 
 @contextmanager

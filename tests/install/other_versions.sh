@@ -5,10 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 [ $# -gt 0 ] || set -- tests/ops tests/patching tests/npu
 
-# torch_npu, then the rest. The second line is MindSpeed-MM's.
+# torch_npu, then the rest. The second line is MindSpeed-MM's. An older Dynamo cannot trace packaging 26.
 RELEASES=(
-    "2.6.0.post5 torch==2.6.0 diffusers==0.33.1 transformers==4.57.0 peft==0.17.1"
-    "2.7.1.post4 torch==2.7.1 diffusers==0.35.1 transformers==4.57.0 peft==0.17.1"
+    "2.6.0.post5 torch==2.6.0 diffusers==0.33.1 transformers==4.57.0 peft==0.17.1 packaging<26"
+    "2.7.1.post4 torch==2.7.1 diffusers==0.35.1 transformers==4.57.0 peft==0.17.1 packaging<26"
     "2.9.0.post6 torch==2.9.0 diffusers==0.43.0 transformers==5.27.1 peft==0.22.0"
 )
 

@@ -55,6 +55,8 @@ def saved_and_loaded(script):
 def through_onnx(model, inputs):
     from onnx.reference import ReferenceEvaluator
 
+    if torch.__version__ < "2.9":
+        pytest.skip("there, a module cannot tell an export to ONNX with dynamo=True from torch.export")
     exported = torch.onnx.export(model.eval(), inputs, dynamo=True, verbose=False).model_proto
     assert {node.domain for node in exported.graph.node} == {""}
     evaluator = ReferenceEvaluator(exported)

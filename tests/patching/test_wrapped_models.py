@@ -15,6 +15,7 @@ import normkit
 pytestmark = pytest.mark.filterwarnings("error:normkit left")
 
 COGVIDEO = FAMILIES["cogvideox"]  # Its norms have weights, which the wrappers replace.
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 runs on the CPU from torch 2.7")
 
 
 @pytest.fixture
@@ -40,12 +41,14 @@ def sharded_step(mesh, patch_when):
     }
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("patch_when", ["before", "after"])
 def test_fsdp2_with_checkpointing(patch_when, mesh, modulations):
     assert_same_in_float32(sharded_step(mesh, patch_when), sharded_step(mesh, "never"))
     assert len(modulations) == 2 * COGVIDEO.modulations - 1
 
 
+@needs_fsdp2
 def test_a_norm_sharded_by_itself_takes_the_plain_path(mesh, modulations):
     model = COGVIDEO.model()
     expected = predict(model, COGVIDEO.inputs())

@@ -11,6 +11,7 @@ from packaging.version import Version
 from torch import randn
 
 BATCH = 2
+DIFFUSERS = Version(diffusers.__version__)
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 
@@ -29,7 +30,7 @@ class Family:
     """The first diffusers that takes these inputs, where the class and its config do not tell."""
 
     def build(self):
-        if Version(diffusers.__version__) < Version(self.since):
+        if Version(self.since) > DIFFUSERS:
             pytest.skip(f"this variant of {self.class_name} came with diffusers {self.since}")
         cls = getattr(diffusers, self.class_name, None)
         if cls is None or not self.config.keys() <= inspect.signature(cls.__init__).parameters.keys():
@@ -160,6 +161,7 @@ _COGVIDEO = {
     "max_text_seq_length": 5,
 }
 _QWEN = {**_IMAGE, "in_channels": 16, "joint_attention_dim": 8, "axes_dims_rope": (4, 6, 6)}
+_QWEN_LENGTHS = {"txt_seq_lens": [5] * BATCH} if Version("0.37") > DIFFUSERS else {}
 _LUMINA = {
     "sample_size": 4,
     "in_channels": 4,
@@ -259,7 +261,7 @@ FAMILIES = {
     "qwen": Family(
         "QwenImageTransformer2DModel",
         _QWEN,
-        _usual(4, 16, timestep=_fractions, img_shapes=[[(1, 2, 2)]] * BATCH),
+        _usual(4, 16, timestep=_fractions, img_shapes=[[(1, 2, 2)]] * BATCH, **_QWEN_LENGTHS),
         5,
         rotations=4,
     ),

@@ -34,9 +34,14 @@ class Block(nn.Module):
         return x + mlp_gate[:, None] * self.mlp(self.norm(x, mlp_scale, mlp_shift))
 
 
-class BlockWithoutAttention(Block):
+class PointwiseBlock(Block):
+    def __init__(self, norm):
+        super().__init__(norm)
+        del self.qkv, self.project
+        self.mlp = nn.GELU("tanh")
+
     def attend(self, x):
-        return self.project(self.qkv(x)[..., :WIDTH])
+        return x.tanh()
 
 
 def make_block(device, kind=Block):

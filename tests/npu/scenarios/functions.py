@@ -38,7 +38,9 @@ def check_autocast_gives_pytorchs_dtypes():
             ours, theirs = (
                 getattr(module, name)(x, [8], weight) for module in (normkit, torch.nn.functional)
             )
-        torch.testing.assert_close(ours.cpu(), theirs.cpu())
+        # Before 2.7, PyTorch rounds the RMS norm to x's dtype before it applies the weight.
+        limits = {"rtol": 2**-7, "atol": 0} if name == "rms_norm" and torch.__version__ < "2.7" else {}
+        torch.testing.assert_close(ours.cpu(), theirs.cpu(), **limits)
     with torch.autocast("npu", torch.bfloat16):
         _, grad = forward_backward(lambda x: normkit.layer_norm(x, 8), [x], torch.ones(3, 8).npu())
     assert grad.dtype == x.dtype
