@@ -69,7 +69,7 @@ for-tests: libraries $(VENV)/.installed
 	NORMKIT_CACHE_DIR=$${NORMKIT_CACHE_DIR:-build/launcher} $(BIN)/python -m normkit run -m normkit build
 
 libraries: $(VENV)/.build-tools  ## what `pip install` compiles; it needs no torch
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	MAKEFLAGS=--no-print-directory $(BIN)/python setup.py --quiet build_ext --inplace
 
 installer:  ## the .run package for C and GE users; needs a CANN toolkit
 	$(PYTHON) cmake/op_package.py
