@@ -92,6 +92,9 @@ def test_ranks_start_at_once_from_a_read_only_copy(wheel, tmp_path):
     unpacked, script = tmp_path / "site", tmp_path / "rank.py"
     zipfile.ZipFile(wheel).extractall(unpacked)
     script.write_text(ONE_RANK)
+    compiler, compiles = tmp_path / "counting-c++", tmp_path / "compiles"
+    compiler.write_text(f'#!/bin/sh\necho compile >> {compiles}\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
 
     def modification_times():
         return {path: path.stat().st_mtime_ns for path in unpacked.rglob("*")}
@@ -100,6 +103,7 @@ def test_ranks_start_at_once_from_a_read_only_copy(wheel, tmp_path):
         settings = {
             "NORMKIT_CACHE_DIR": tmp_path / "cache",
             "NORMKIT_STRICT": 1,
+            "CXX": compiler,
             "PYTHONDONTWRITEBYTECODE": 1,
         }
         command = sys.executable, "-m", "normkit", "run", script, unpacked
@@ -109,8 +113,10 @@ def test_ranks_start_at_once_from_a_read_only_copy(wheel, tmp_path):
     before = modification_times()
     run("chmod", "-R", "a-w", unpacked, cwd=tmp_path)
     with ThreadPoolExecutor(RANKS) as pool:
-        printed = "".join(pool.map(rank, range(RANKS)))
-    assert printed.count("compiling the native call path") == 1
+        printed = list(pool.map(rank, range(RANKS)))
+    # Each rank says why it waits, and each of the two libraries is compiled once.
+    assert all("compiling the native call path" in text for text in printed)
+    assert compiles.read_text().split() == ["compile"] * 2
     assert modification_times() == before
 
 
