@@ -230,6 +230,7 @@ def test_paired_ratios_have_the_sign_tests_interval(rounds, low, high):
     ("argv", "message"),
     [
         (["verify", "norm"], "no case is called 'norm'; choose from row_norm,"),
+        (["verify", "rms_norm"], "that function runs as row_norm/rms"),
         (["bench", "ada_layer_norm/fast", *QUICK], "choose from ada_layer_norm/plain,"),
         (["verify", "--backend", "npu"], "the npu backend cannot run: no device"),
         (["bench", "--backend", "sim", "--soc", "Ascend9", *QUICK], "Ascend9"),
@@ -274,3 +275,9 @@ def test_profile_names_the_lines_that_call_the_helpers(capsys):
     copies = [row for row in capsys.readouterr().out.splitlines() if "DataCopyPad" in row]
     assert copies
     assert all(re.fullmatch(r"global_array\.h:\d+ .*  \w+\.h:\d+ < \w+\.(h|cpp):\d+", row) for row in copies)
+
+
+def test_profile_gives_a_copy_one_line(capsys):
+    assert main(["profile", "ada_layer_norm", "--shape=2,8,64"]) == 0
+    printed = capsys.readouterr().out
+    assert (printed.count("CANN copies a strided input"), printed.count("bound by")) == (2, 1)

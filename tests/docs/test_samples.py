@@ -8,8 +8,6 @@ from importlib import import_module
 import torch
 from manual import BLOCK, PAGES, ROOT, blocks_of, pages_where
 
-import normkit
-
 
 def is_runnable(block):
     return block.language == "python" and not block.source
@@ -30,7 +28,7 @@ def test_python_samples_run(page, monkeypatch):
         # diffusers imports an installed torch_npu, which needs CANN.
         monkeypatch.setitem(sys.modules, "torch_npu", None)
         import_module("diffusers")
-    namespace = {"torch": torch, "normkit": normkit, **operands()}
+    namespace = operands()
     for code in samples:
         if code.startswith(">>>"):
             test = doctest.DocTestParser().get_doctest(code, namespace, page.name, str(page), 0)

@@ -77,6 +77,7 @@ REFUSALS = {
     normkit.rms_norm: [
         ({"x": None}, TypeError, "x must be a Tensor, got NoneType"),
         ({"x": X.long()}, TypeError, "x must be float32, float16, bfloat16 or float64, got torch.int64"),
+        ({"normalized_shape": ones(8)}, TypeError, "normalized_shape must be sizes, got a Tensor"),
         ({"x": ones(())}, ValueError, "normalized_shape must be the last axes of x [], got [8]"),
         (
             {"normalized_shape": 7},

@@ -13,11 +13,22 @@ CASES: tuple[Case, ...] = (
     *sync_batch_norm.CASES,
     *softmax.CASES,
 )
+# The public functions that have no operator of their own name.
+_RUNS_AS = {
+    "layer_norm": "row_norm/layer",
+    "rms_norm": "row_norm/rms",
+    "residual_norm": "row_norm/residual",
+    "gated_residual": "row_norm/gated",
+    "softmax": "softmax_v2",
+    "log_softmax": "log_softmax_v2",
+}
 
 
 def select_cases(names: Sequence[str]) -> list[Case]:
     """The cases named by "operator" or "operator/variant"; all of them for no name."""
     for name in names:
+        if name in _RUNS_AS:
+            raise ValueError(f"no case is called {name!r}; that function runs as {_RUNS_AS[name]}")
         if not any(name in (case.name, case.operator.name) for case in CASES):
             variants = [case.name for case in CASES if case.operator.name == name.partition("/")[0]]
             known = variants or dict.fromkeys(case.operator.name for case in CASES)

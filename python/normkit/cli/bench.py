@@ -29,7 +29,7 @@ _PEERS = {
     "compile": "vs compile",
     "small_pages": "vs small pages",
 }
-_MEMORY = ("peak MB", "eager's peak", "saved MB", "eager saves")
+_MEMORY = ("peak MB", "eager's peak", "kept MB", "eager keeps")
 _MODELLED = ("chip", "launches", "modelled us", "of floor", "traffic", "workspace MB", "bound by")
 
 

@@ -20,7 +20,8 @@ BENCH = """Time the operators against PyTorch on a CPU or an NPU, or model them 
 With no operator named it runs a headline set, of about a minute. Each result is checked against float64
 before it is timed, and a wrong one makes the exit status 1. The default backend is the NPU if there is one,
 else the CPU. The norms are timed forward plus backward through autograd; their floor is a copy and an add
-of as many bytes. On an NPU the device's time, from events, and the host's time to issue the call are apart.
+of as many bytes, and "kept" is what autograd keeps for the backward. On an NPU the device's time, from
+events, and the host's time to issue the call are apart.
 --backend sim gives modelled NPU times; their floor is one launch plus the operands' bytes at the model's
 memory bandwidth."""
 

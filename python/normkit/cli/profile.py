@@ -24,6 +24,9 @@ def _called_from(line: LineCost) -> str:
 
 
 def _print_launch(title: str, launch: Launch, least_bytes: int, lines: int) -> None:
+    if launch.op == "Contiguous":
+        print(f"{title}: CANN copies a strided input, {launch.micros:.1f} us modelled\n")
+        return
     print(f"{title}: {launch.op} on {launch.cores} cores of {launch.soc}")
     after_launch = f"{launch.core_micros:.1f} after launch"
     print(f"{launch.micros:.1f} us modelled ({after_launch}), bound by {launch.bottleneck}")

@@ -115,6 +115,8 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
 
 
 def _check_normalized_shape(x: Tensor, shape: Sequence[int], parameters: dict[str, Tensor | None]) -> None:
+    if any(isinstance(size, Tensor) and size.dim() > 0 for size in shape):
+        raise TypeError("normalized_shape must be sizes, got a Tensor; the weight comes after it")
     if not shape or not checks.same_sizes(x.shape[-len(shape) :], shape):
         raise ValueError(f"normalized_shape must be the last axes of x {list(x.shape)}, got {list(shape)}")
     for name, parameter in parameters.items():
