@@ -157,9 +157,7 @@ def _assess(norm: _Norm, report: PatchReport, is_traced: bool) -> Site | None:
     elif norm.plan.fused is not None:
         report.note_fused(norm.name, NORM)
     elif not is_traced:
-        obstacle = (
-            f"{author.__name__}.{norm.attribute} is not a known site, so only tracing can fuse it"
-        )
+        obstacle = f"{author.__name__}.{norm.attribute} is not a known site, so only tracing can fuse it"
     if obstacle is not None and not is_unmodulated:
         report.note_skipped(norm.name, obstacle)
     elif site is not None:
