@@ -15,7 +15,6 @@ CASES: tuple[Case, ...] = (
 )
 # The public functions that have no operator of their own name.
 _RUNS_AS = {
-    "layer_norm": "row_norm/layer",
     "rms_norm": "row_norm/rms",
     "residual_norm": "row_norm/residual",
     "gated_residual": "row_norm/gated",
@@ -27,9 +26,9 @@ _RUNS_AS = {
 def select_cases(names: Sequence[str]) -> list[Case]:
     """The cases named by "operator" or "operator/variant"; all of them for no name."""
     for name in names:
-        if name in _RUNS_AS:
-            raise ValueError(f"no case is called {name!r}; that function runs as {_RUNS_AS[name]}")
         if not any(name in (case.name, case.operator.name) for case in CASES):
+            if name in _RUNS_AS:
+                raise ValueError(f"no case is called {name!r}; that function runs as {_RUNS_AS[name]}")
             variants = [case.name for case in CASES if case.operator.name == name.partition("/")[0]]
             known = variants or dict.fromkeys(case.operator.name for case in CASES)
             raise ValueError(f"no case is called {name!r}; choose from {', '.join(known)}")
