@@ -24,7 +24,8 @@ def test_every_site_is_fused(name, modulations):
     stock = step(model, family.inputs())
     normkit.patch(model)
     assert_same_in_float32(step(model, family.inputs(), run=torch.compile(model, backend="eager")), stock)
-    assert len(modulations) == family.modulations + GATED_NORMS.get(name, 0)
+    unread = name.startswith("qwen")  # Its last block's last modulation of the text leads to no output.
+    assert len(modulations) == family.modulations + GATED_NORMS.get(name, 0) - unread
 
 
 def test_checkpointed_wan_in_bfloat16(modulations):
