@@ -44,8 +44,8 @@ def random_shape(rng, most_elements, rank=None, longest=math.inf):
 
 @st.composite
 def shapes(draw, most_axes, most_elements, least_axes=2):
-    """The same for hypothesis. Over one or two columns a gradient is a single cancelling sum, with no
-    magnitude to judge it by, so there are at least three."""
+    """The same for hypothesis. Over up to three columns a layer norm's gradient is a single cancelling
+    sum, with no magnitude to judge it by, so there are at least four."""
     shape = []
     for _ in range(draw(st.integers(least_axes, most_axes))):
         room = max(most_elements // math.prod(shape), 1)
@@ -53,7 +53,7 @@ def shapes(draw, most_axes, most_elements, least_axes=2):
         near = st.sampled_from((power, max(power - 1, 1), power + 1))
         shape.append(min(draw(near | st.integers(power, 2 * power)), room))
     *rows, width = draw(st.permutations(shape))
-    return (*rows, max(width, 3))
+    return (*rows, max(width, 4))
 
 
 def _permuted(rng, tensor):

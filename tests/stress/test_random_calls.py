@@ -25,12 +25,20 @@ from normkit.backend import BACKENDS
 from normkit.cases.case import Sampler
 from support import DTYPES, assert_errors_pass
 
+CONSTANT = 1234.567
+# The mean of a constant gate times noise, and the gradient for a constant dy, which is zero.
+CANCELLING = {"row_norm/residual-fp32-gate": "mean", "layer_norm_grad_v3/plain": "pd_x"}
 
-def check_on_every_backend(case, args, soc):
+
+def check_on_every_backend(case, args, soc, cancelling=None):
+    """`cancelling` names a result whose large terms cancel. It may be off by a few of their roundings."""
     for backend in BACKENDS:
         with normkit.use_backend(backend), aclnn.use_soc(soc):
             outputs = case.run(args)
-        assert_errors_pass(case.errors(args, outputs), f"{case.name} on {backend}, {soc}: {describe(args)}")
+        errors = case.errors(args, outputs)
+        if cancelling and errors[cancelling].largest <= 4 * torch.finfo(torch.float32).eps * CONSTANT:
+            del errors[cancelling]
+        assert_errors_pass(errors, f"{case.name} on {backend}, {soc}: {describe(args)}")
 
 
 @each_operator
@@ -71,7 +79,7 @@ AWKWARD_VALUES = {
     "a negative infinity": with_one(-math.inf),
     "an outlier": with_one(3e4),
     "zeros": lambda values, rng, limits: values.zero_(),
-    "a constant": lambda values, rng, limits: values.fill_(1234.567),
+    "a constant": lambda values, rng, limits: values.fill_(CONSTANT),
     "a large constant": lambda values, rng, limits: values.fill_(min(limits.max / 4, 1.2345e15)),
     "a large mean": lambda values, rng, limits: values + 1e4,
     "large": lambda values, rng, limits: values * min(limits.max / 32, 1e15),
@@ -118,7 +126,8 @@ def test_awkward_values(operator, count):
         ):
             continue  # PyTorch's RMS gives zeros beside an infinity, and ours NaN: the statistics overflow.
         args = case.sample(AwkwardSampler(rng, shape, rng.choice(DTYPES), AWKWARD_VALUES[name]))
-        check_on_every_backend(case, args, "Ascend910B1")
+        cancelling = CANCELLING.get(case.name) if name == "a constant" else None
+        check_on_every_backend(case, args, "Ascend910B1", cancelling)
 
 
 @each_operator
