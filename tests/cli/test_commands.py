@@ -263,6 +263,18 @@ def test_help_does_not_wait_for_torch():
     assert "headline set" in " ".join(run_interpreter("-c", code, "bench", "--help").split())
 
 
+@pytest.mark.parametrize(("command", "policy"), [("verify", "PASSIVE"), ("bench", "None")])
+def test_only_verify_keeps_idle_threads_from_spinning(command, policy):
+    code = """
+import os, sys, unittest.mock, _normkit_command
+os.environ.pop("OMP_WAIT_POLICY", None)
+sys.modules["normkit"] = unittest.mock.Mock()
+_normkit_command.main()
+print(os.environ.get("OMP_WAIT_POLICY"))
+"""
+    assert run_interpreter("-c", code, command).strip() == policy
+
+
 def test_the_options_offer_what_the_package_has():
     """They cannot import it."""
     assert tuple(DTYPES) == options.DTYPES
