@@ -34,6 +34,11 @@ class Block(nn.Module):
         return x + mlp_gate[:, None] * self.mlp(self.norm(x, mlp_scale, mlp_shift))
 
 
+class BlockWithoutAttention(Block):
+    def attend(self, x):
+        return self.project(self.qkv(x)[..., :WIDTH])
+
+
 class PointwiseBlock(Block):
     def __init__(self, norm):
         super().__init__(norm)

@@ -25,7 +25,8 @@ def loss_and_gradients(model, block, device, tokens):
 def compile_block(dynamic, token_counts):
     # Tracing attention with symbolic sizes takes torchair ten seconds. And up to torch_npu 2.9, a linear
     # layer on the tokens fixes their number.
-    kind = dit.PointwiseBlock if dynamic else dit.Block
+    lighter = dit.PointwiseBlock if torch.__version__ < "2.10" else dit.BlockWithoutAttention
+    kind = lighter if dynamic else dit.Block
     block, on_cpu = dit.make_block("npu", kind), dit.make_block("cpu", kind)
 
     def use(compiled):
