@@ -157,8 +157,9 @@ def _log_softmax_backward(ctx: Any, dy: Tensor) -> Results:
 
 def _register(name: str, arguments: Any, result: str, backward: Any = None) -> Operator:
     derivative = backward and Derivative(_save, backward)
+    is_gradient = backward is None
     # Before 2.7, PyTorch's CPU gradients round their sums to 16 bits, and miss the accuracy rule.
-    cpu = getattr(arguments, "on_cpu", None) if backward or torch.__version__ >= "2.7" else None
+    cpu = None if is_gradient and torch.__version__ < "2.7" else getattr(arguments, "on_cpu", None)
     return register(Operator(name, arguments, (result,), derivative, cpu=cpu))
 
 
