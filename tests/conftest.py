@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -18,6 +19,11 @@ os.environ.setdefault("NORMKIT_CACHE_DIR", str(TESTS.parent / "build/launcher"))
 # Inductor would spend most of its time on its vector headers, which have nothing to do with normkit.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+
+# torch_npu polls between the shortest of sleeps, which costs a tenth of a process's time.
+# Child processes inherit the slack that makes those sleeps longer.
+PR_SET_TIMERSLACK = 29
+ctypes.CDLL(None).prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1_000_000))  # nanoseconds
 
 # The ordinary suite makes the same draws every time. `--hypothesis-profile nightly` makes more, and new ones.
 settings.register_profile(

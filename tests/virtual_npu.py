@@ -1,5 +1,6 @@
 """Runs code on the virtual NPU. That takes a process of its own, and some five seconds to start one."""
 
+import gc
 import json
 import re
 import runpy
@@ -68,6 +69,7 @@ def _run_scenarios(names_in):
     for path, names in names_in.items():
         sys.path.insert(0, str(Path(path).parent))
         functions = runpy.run_path(path)
+        gc.freeze()  # as in conftest.py
         for name in names:
             failures[name] = None
             try:

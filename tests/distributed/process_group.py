@@ -5,6 +5,7 @@ all of its scenarios in turn.
 """
 
 import datetime
+import gc
 import importlib
 import json
 import multiprocessing
@@ -115,6 +116,8 @@ def _run_rank(rank, size, scenarios, folder):
 def _launch(modules, size, names, folder):
     known = load_scenarios(modules)
     scenarios = {name: known[name] for name in names}
+    importlib.import_module("torch._inductor.compile_fx")  # once, and not in each rank that compiles
+    gc.freeze()  # A collection in a rank would copy every page that it shares with the launcher.
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=_run_rank, args=(rank, size, scenarios, folder)) for rank in range(size)]
     for process in ranks:
