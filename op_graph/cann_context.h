@@ -30,7 +30,11 @@ public:
     template <class T>
     void operator()(std::vector<T>& values) const {
         const auto& list = As<gert::TypedContinuousVector<T>>();
+        const bool mayBeFiller = values.empty();  // where the default has entries, -1 is an entry too
         values.assign(list.GetData(), list.GetData() + list.GetSize());
+        if (mayBeFiller && values.size() == 1 && static_cast<int64_t>(values[0]) == kEmptyList) {
+            values.clear();
+        }
     }
 
 private:

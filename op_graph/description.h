@@ -15,6 +15,10 @@ enum class Dtype : int32_t { kFloat32 = 0, kFloat16 = 1, kInt32 = 3, kBfloat16 =
 constexpr Dtype kFloatDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16};
 constexpr int64_t kNoDtype = -1;  // in an attribute that names a dtype
 
+// aclnn refuses an empty list, even as a default. So across CANN's interfaces a list of integers that has
+// none is this one entry.
+constexpr int64_t kEmptyList = -1;
+
 // An operand's dtype is given by the first of these that has a value. If none has, an input may have any
 // float dtype, and an output is float32.
 struct DtypeRule {
@@ -108,7 +112,7 @@ struct Description {
     // The last attribute, through which inputs are read in place: see views.h.
     Description& Views(ViewRule rule) {
         viewRule = rule;
-        return Attribute("views", std::vector<int64_t>(), AttributeRole::kViews);
+        return Attribute("views", std::vector<int64_t>(inputs.size()), AttributeRole::kViews);
     }
 
     Description& Shapes(ShapeRule rule) {

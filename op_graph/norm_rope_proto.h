@@ -1,6 +1,6 @@
 // Graph prototypes of the norm with a rotary embedding, for programs that build GE graphs by hand.
 //
-// A graph leaves `views` empty. Through aclnn it lets a kernel read strided inputs in place.
+// A graph leaves `views` at its default. Through aclnn it lets a kernel read strided inputs in place.
 #pragma once
 
 #include "graph/operator_reg.h"
@@ -30,7 +30,7 @@ REG_OP(NkNormRope)
     .ATTR(interleaved, Bool, true)
     .ATTR(rotary_dim, Int, -1)
     .ATTR(across_heads, Bool, false)
-    .ATTR(views, ListInt, {})
+    .ATTR(views, ListInt, {0, 0, 0, 0, 0})
     .OP_END_FACTORY_REG(NkNormRope)
 
 // The gradients of NkNormRope. x comes with rstd, and with mean if the norm was "layer". Without x there was
@@ -52,7 +52,7 @@ REG_OP(NkNormRopeGrad)
     .ATTR(across_heads, Bool, false)
     .ATTR(bias_dtype, Int, -1)
     .ATTR(output_mask, ListBool, {true, true, true})
-    .ATTR(views, ListInt, {})
+    .ATTR(views, ListInt, {0, 0, 0, 0, 0, 0, 0})
     .OP_END_FACTORY_REG(NkNormRopeGrad)
 
 // clang-format on

@@ -1,7 +1,7 @@
 // Graph prototypes of the row norm with its residual and modulation, for programs that build GE graphs by
 // hand.
 //
-// A graph leaves `views` empty. Through aclnn it lets a kernel read strided inputs in place.
+// A graph leaves `views` at its default. Through aclnn it lets a kernel read strided inputs in place.
 #pragma once
 
 #include "graph/operator_reg.h"
@@ -33,7 +33,7 @@ REG_OP(NkRowNorm)
     .ATTR(norm, String, "layer")
     .ATTR(scale_offset, Float, 1.0)
     .ATTR(out_dtype, Int, -1)
-    .ATTR(views, ListInt, {})
+    .ATTR(views, ListInt, {0, 0, 0, 0, 0, 0, 0})
     .OP_END_FACTORY_REG(NkRowNorm)
 
 // The gradients of NkRowNorm.
@@ -62,11 +62,11 @@ REG_OP(NkRowNormGrad)
     .OUTPUT(pd_weight, TensorType({DT_FLOAT, DT_FLOAT16, DT_BF16}))
     .OUTPUT(pd_bias, TensorType({DT_FLOAT, DT_FLOAT16, DT_BF16}))
     .ATTR(scale_offset, Float, 1.0)
-    .ATTR(shift_shared_axes, ListInt, {})
+    .ATTR(shift_shared_axes, ListInt, {-1})
     .ATTR(shift_dtype, Int, -1)
     .ATTR(y_dtype, Int, -1)
     .ATTR(output_mask, ListBool, {true, true, true, true, true, true, true})
-    .ATTR(views, ListInt, {})
+    .ATTR(views, ListInt, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0})
     .OP_END_FACTORY_REG(NkRowNormGrad)
 
 // clang-format on

@@ -1,6 +1,6 @@
 // The `views` attribute, through which a kernel reads a strided input where it lies.
 //
-// It is empty, or has an entry for every declared input, in order: 0 for "absent, or the tensor as it is", or
+// It has an entry for every declared input, in order: 0 for "absent, or the tensor as it is", or
 // else the view's rank, its sizes and its strides in elements. The tensor that is passed for a view is the
 // contiguous span of memory that the view lies in, starting at the view's first element.
 //

@@ -127,7 +127,9 @@ struct DeclareDefault {
     void operator()(int64_t value) const { attribute.Int(value); }
     void operator()(double value) const { attribute.Float(static_cast<float>(value)); }
     void operator()(std::string_view value) const { attribute.String(value.data()); }
-    void operator()(const std::vector<int64_t>& values) const { attribute.ListInt(values); }
+    void operator()(const std::vector<int64_t>& values) const {
+        attribute.ListInt(values.empty() ? std::vector<int64_t>{kEmptyList} : values);
+    }
     void operator()(const std::vector<bool>& values) const { attribute.ListBool(values); }
 
     ops::OpAttrDef& attribute;

@@ -12,7 +12,7 @@ from random_calls import each_operator, small_arguments
 from normkit import aclnn
 from normkit.aclnn import host
 from normkit.aclnn.handles import Handles
-from normkit.aclnn.package import dtype_code, plain_attr
+from normkit.aclnn.package import dtype_code
 from normkit.aclnn.sim import sim_package
 
 NULL_PARAMETER, INVALID_PARAMETER, TILING_REFUSED = 161001, 161002, 561002
@@ -49,8 +49,8 @@ class Call:
         args, package = small_arguments(operator), sim_package(operator.op_type)
         self.signature, self.count = package.signatures[operator.op_type], operator.input_count
         self.prepare, self.launch = package.entry_points(operator.op_type)
-        self.attrs = list(map(plain_attr, self.signature.attr_kinds, args[self.count :]))
-        self.attrs += [[]] * (self.signature.attrs[-1:] == ("views",))
+        self.attrs = self.signature.attr_values(args[self.count :])
+        self.attrs += [[0] * self.count] * (self.signature.attrs[-1:] == ("views",))
         tensors = (*args[: self.count], *operator.allocate(*args))
         # The memory is twice as long as the tensor, so a wrong shape gets past the runtime to tiling.
         self.memory = [None if t is None else t.flatten().repeat(2) for t in tensors]

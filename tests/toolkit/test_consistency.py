@@ -93,7 +93,7 @@ def test_the_torch_schema_matches_the_op_def(operator):
 
     def described(attr):
         kind = ATTR_KINDS[str(attr.type)]
-        default = plain_attr(kind, attr.default_value)
+        default = [-1] if attr.default_value == [] else plain_attr(kind, attr.default_value)
         return (
             RENAMED.get(attr.name, attr.name),
             kind,
@@ -102,7 +102,10 @@ def test_the_torch_schema_matches_the_op_def(operator):
 
     declared = [(attr["name"], attr["kind"], attr["default"]) for attr in definition["attrs"]]
     # The launchers supply `views`.
-    assert declared in (list(map(described, attrs)), [*map(described, attrs), ("views", "listInt", [])])
+    assert declared in (
+        list(map(described, attrs)),
+        [*map(described, attrs), ("views", "listInt", [0] * len(tensors))],
+    )
     assert len(schema.returns) == len(definition["outputs"])
     for result, port in zip(schema.returns, definition["outputs"], strict=True):
         assert result.name in ("", port["name"])

@@ -31,7 +31,6 @@ def test_a_view_is_read_in_place_and_a_strided_tensor_without_one_is_copied():
     expected = torch.nn.functional.rms_norm(view, (8,), eps=1e-5)
     for span, views in (
         (memory[:64], [3, 2, 3, 8, 8, 24, 1, *OTHERS_AS_THEY_ARE]),
-        (view, []),
         (view, [0] * 7),
     ):
         torch.testing.assert_close(run_row_norm(span, views, (2, 3, 8)), expected)

@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import Any
 
 from normkit.aclnn.npu import npu_package, show_package
-from normkit.aclnn.package import plain_attr
 
 # Attribute kind: its builder in torchair.ge.attr.
 _BUILDERS = {
@@ -32,14 +31,17 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
         # The node overwrites this input, and the torch op must not.
         inputs[signature.inputs[index]] = ge.Clone(values[index])
     if signature.attrs[len(values) - len(inputs) :] == ("views",):
-        values.append([])  # GE hands every input over dense, whatever strides it was traced with.
+        values.append(
+            [0] * len(inputs)
+        )  # GE hands every input over dense, whatever strides it was traced with.
     attrs = {}
-    for name, kind, value in zip(signature.attrs, signature.attr_kinds, values[len(inputs) :], strict=True):
+    values = signature.attr_values(values[len(inputs) :])
+    for name, kind, value in zip(signature.attrs, signature.attr_kinds, values, strict=True):
         if any(
             isinstance(item, ge.Tensor) for item in (value if isinstance(value, list | tuple) else [value])
         ):
             raise TypeError(f"{op_type}'s attribute {name} must be a constant in a GE graph, not a symbol")
-        attrs[name] = getattr(ge.attr, _BUILDERS[kind])(plain_attr(kind, value))
+        attrs[name] = getattr(ge.attr, _BUILDERS[kind])(value)
     return ge.custom_op(op_type, inputs=inputs, outputs=list(signature.outputs), attrs=attrs)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from normkit.aclnn.handles import Handles
-from normkit.aclnn.package import Attr, plain_attr
+from normkit.aclnn.package import Attr
 from normkit.aclnn.sim import sim_error, sim_library, sim_package
 
 Spec = tuple[Sequence[int], torch.dtype]
@@ -55,9 +55,7 @@ def _run(
     with Handles(sim_library()) as handles:
         tensors = [None if spec is None else handles.description(*spec) for spec in (*inputs, *outputs)]
         kinds = signature.attr_kinds
-        values = [
-            handles.attr(kind, plain_attr(kind, attr)) for kind, attr in zip(kinds, attrs, strict=False)
-        ]
+        values = map(handles.attr, kinds, signature.attr_values(attrs))
         pointers = [
             ctypes.cast(
                 value if isinstance(value, ctypes.c_void_p | ctypes.c_char_p) else ctypes.pointer(value),

@@ -62,6 +62,12 @@ class Signature:
             index: self.inputs.index(name) for index, name in enumerate(self.outputs) if name in self.inputs
         }
 
+    def attr_values(self, attrs: Sequence[Attr]) -> list[Any]:
+        """The attributes as CANN takes them. It refuses an empty list, for which normkit's operators take [-1]."""
+        ours = self.op_type.startswith("Nk")
+        values = zip(self.attr_kinds, map(plain_attr, self.attr_kinds, attrs), strict=False)
+        return [[-1] if ours and kind == "listInt" and value in ([], ()) else value for kind, value in values]
+
     def arrange(
         self, inputs: Sequence[Tensor | None], attrs: Sequence[Attr], outputs: Sequence[Tensor | None]
     ) -> tuple[Sequence[Tensor | Span | None], list[Any], Sequence[Tensor | None]]:
@@ -79,7 +85,7 @@ class Signature:
                 if output is not None and source is not None:
                     inputs[input_index] = output.copy_(source)
             outputs = [output for index, output in enumerate(outputs) if index not in self.in_place]
-        values = list(map(plain_attr, self.attr_kinds, attrs))
+        values = self.attr_values(attrs)
         if not supplies_views:
             return inputs, values, outputs
         named = dict(zip(self.inputs, inputs, strict=True)), dict(zip(self.attrs, values, strict=False))

@@ -48,4 +48,4 @@ def as_views(
         else:
             passed.append(Span(tensor))
             views += (tensor.dim(), *tensor.shape, *tensor.stride())
-    return passed, views if any(views) else []
+    return passed, views

@@ -113,7 +113,8 @@ public:
     void operator()(double value) { arguments_.emplace_back(std::in_place_type<Float>, value); }
     void operator()(std::string_view literal) { arguments_.emplace_back(const_cast<Str>(literal.data())); }
     void operator()(const std::vector<int64_t>& values) {
-        AddList<int64_t, ListInt>(acl_.createIntArray, values);
+        AddList<int64_t, ListInt>(acl_.createIntArray,
+                                  values.empty() ? std::vector<int64_t>{kEmptyList} : values);
     }
     void operator()(const std::vector<bool>& values) {
         AddList<bool, ListBool>(acl_.createBoolArray, values);
@@ -140,7 +141,7 @@ private:
         arguments_.emplace_back(std::in_place_type<Handle>, handle);
     }
 
-    // The copy unpacks a vector of bools, and gives an empty list an address.
+    // The copy unpacks a vector of bools.
     template <class Element, class Handle, class Create>
     void AddList(Create create, const std::vector<Element>& values) {
         const c10::SmallVector<Element, 64> elements(values.begin(), values.end());
@@ -179,9 +180,6 @@ bool AddArguments(const Call& call, at::TensorList tensors, AclnnArguments& argu
             arguments.AddTensor(tensor, input.dtype, tensor.sizes(), tensor.strides());
         }
         views.push_back(0);
-    }
-    if (views.size() == op.inputs.size()) {
-        views.clear();
     }
     for (size_t index = 0; index < op.attributes.size(); ++index) {
         if (op.attributes[index].role == AttributeRole::kViews) {
