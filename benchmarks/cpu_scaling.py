@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 
-from normkit.benchmark.measured import wrong_outputs
-from normkit.benchmark.timing import keep_freed_memory, time_interleaved
-from normkit.cases import select_cases
-from normkit.cases.case import Sampler, forward_backward
-from normkit.cli.info import describe_machine
+from normkit.tools.benchmark.measured import wrong_outputs
+from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
+from normkit.tools.cases import select_cases
+from normkit.tools.cases.case import Sampler, forward_backward
+from normkit.tools.cli.info import describe_machine
 
 SHAPE = (1, 16384, 3072)  # x is 101 MB.
 FACTOR = 10

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normkit.cli.common import print_table, show_progress
+from normkit.tools.cli.common import print_table, show_progress
 
 HEAD = 128
 FORMS = {"stock": None, "patch(model)": False, "trace=True": True}

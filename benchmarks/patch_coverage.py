@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from normkit.cli.common import print_table, show_progress
+from normkit.tools.cli.common import print_table, show_progress
 
 TEXT, SIDE, FRAMES = 6, 4, 2
 TOKENS = SIDE * SIDE

@@ -22,8 +22,8 @@ from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from torch import Tensor, nn, randn
 
 from normkit import native
-from normkit.benchmark.timing import paired_ratio, sample_interleaved
-from normkit.cli.common import print_table
+from normkit.tools.benchmark.timing import paired_ratio, sample_interleaved
+from normkit.tools.cli.common import print_table
 
 SIZES = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "num_layers": 2}
 

@@ -10,8 +10,8 @@ import statistics
 import sys
 from collections.abc import Callable
 
-from normkit.benchmark.modelled import model
-from normkit.cases import DTYPES, select_cases
+from normkit.tools.benchmark.modelled import model
+from normkit.tools.cases import DTYPES, select_cases
 
 OPERATORS = ("softmax_v2", "log_softmax_v2", "softmax_grad", "log_softmax_grad")
 Draw = Callable[[random.Random, int], tuple[int, ...]]

@@ -12,9 +12,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from normkit.benchmark.modelled import model_unchecked
-from normkit.cases import CASES, DTYPES
-from normkit.cli.options import SOCS
+from normkit.tools.benchmark.modelled import model_unchecked
+from normkit.tools.cases import CASES, DTYPES
+from normkit.tools.cli.options import SOCS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 GREY, BLUE, ORANGE, RED = "#bbbbbb", "#0072b2", "#e69f00", "#d55e00"

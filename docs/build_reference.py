@@ -9,8 +9,8 @@ from typing import Any
 
 import normkit
 from normkit._startup import SIM_VENDOR
-from normkit.cli.options import COMMANDS
 from normkit.ops import OPERATORS
+from normkit.tools.cli.options import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/reference.md"

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import normkit
 from normkit.accuracy import measure_error
-from normkit.benchmark.timing import keep_freed_memory, time_interleaved
+from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
 
 TOKENS, HEADS, HEAD = 4608, 24, 128
 WIDTH, EPS = HEADS * HEAD, 1e-6

@@ -7,10 +7,10 @@ from runpy import run_path
 
 
 def main() -> int:
-    options = run_path(str(Path(__file__).with_name("normkit") / "cli/options.py"))
+    options = run_path(str(Path(__file__).with_name("normkit") / "tools/cli/options.py"))
     if options["build_parser"]().parse_args().command == "verify":
         # On a busy machine, spinning OpenMP threads make its many small calls ten times slower.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from normkit import cli
+    from normkit.tools import cli
 
     return cli.main()

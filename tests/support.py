@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import normkit
-from normkit.cases.case import judge, on_cpu_as
+from normkit.tools.cases.case import judge, on_cpu_as
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

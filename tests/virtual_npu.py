@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from normkit import virtual
+from normkit.tools import virtual
 from support import run_interpreter
 
 TESTS = Path(__file__).resolve().parent
@@ -30,7 +30,7 @@ def run_on_virtual_npu(*command, **settings):
     `settings` are soc, devices and environment variables. Falling back to the reference is an error.
     """
     return run_interpreter(
-        "-m", "normkit.virtual", *command, env=virtual_environment(**settings), timeout=600
+        "-m", "normkit.tools.virtual", *command, env=virtual_environment(**settings), timeout=600
     )
 
 

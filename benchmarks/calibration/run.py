@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from normkit.kernel_file import KernelFile
-from normkit.simulation import Launch, record
+from normkit.tools.simulation import Launch, record
 
 SOC, CYCLES_PER_MICRO = "Ascend910B1", 1850
 TOLERANCE = 0.15

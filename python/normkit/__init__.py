@@ -9,7 +9,7 @@ from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
 from normkit.functional.softmax import log_softmax, softmax
 from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
-from normkit.simulation import simulate
+from normkit.tools.simulation import simulate
 
 __version__ = "0.2.0"
 

@@ -1,5 +1,5 @@
 import sys
 
-from normkit.cli import main
+from normkit.tools.cli import main
 
 sys.exit(main())

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import normkit
 from normkit import aclnn
 from normkit.accuracy import measure_error
-from normkit.cases import select_cases, unavoidable_bytes
+from normkit.tools.cases import select_cases, unavoidable_bytes
 from support import assert_errors_pass, randn, same_bits
 
 gather_stats = torch.ops.normkit.sync_batch_norm_gather_stats

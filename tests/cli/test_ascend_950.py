@@ -2,8 +2,8 @@
 
 import pytest
 
-from normkit.cli import main
 from normkit.ops import OPERATORS
+from normkit.tools.cli import main
 
 SLOW = pytest.mark.slow
 

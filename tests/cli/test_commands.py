@@ -13,10 +13,10 @@ import torch
 
 from normkit import cpu, native
 from normkit.backend import BACKENDS
-from normkit.benchmark import timing
-from normkit.cases import DTYPES
-from normkit.cli import bench, common, main, options
-from normkit.simulation import DEFAULT_SOC
+from normkit.tools.benchmark import timing
+from normkit.tools.cases import DTYPES
+from normkit.tools.cli import bench, common, main, options
+from normkit.tools.simulation import DEFAULT_SOC
 from support import run_interpreter
 
 SMALL = ["--shape", "2,8,64", "--dtype", "bf16"]

@@ -12,8 +12,8 @@ import pytest
 import normkit
 from normkit._startup import SIM_VENDOR
 from normkit.aclnn import TOOLKIT
-from normkit.cli import main
-from normkit.cli.report import anonymous
+from normkit.tools.cli import main
+from normkit.tools.cli.report import anonymous
 from virtual_npu import virtual_environment
 
 PACKAGE = Path(normkit.__file__).parent

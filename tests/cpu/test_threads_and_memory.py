@@ -12,8 +12,8 @@ import torch
 
 import normkit
 from normkit import cpu, ops
-from normkit.benchmark.memory import peak_bytes
 from normkit.cpu import library
+from normkit.tools.benchmark.memory import peak_bytes
 from support import (
     ada_inputs,
     assert_ada_is_right,

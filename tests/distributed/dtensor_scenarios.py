@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import normkit
-from normkit.cases import CASES
-from normkit.cases.case import judge, on_cpu_as
 from normkit.sharding.dtensor import OP_RULES
+from normkit.tools.cases import CASES
+from normkit.tools.cases.case import judge, on_cpu_as
 from support import (
     ada_formula,
     ada_inputs,

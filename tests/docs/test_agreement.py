@@ -10,7 +10,7 @@ from manual import BLOCK, PAGES, ROOT, blocks_of
 from torch.nn import functional
 
 import normkit
-from normkit.virtual.npu_formulas import FORMULAS
+from normkit.tools.virtual.npu_formulas import FORMULAS
 
 DOCS = ROOT / "docs"
 

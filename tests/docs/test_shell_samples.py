@@ -8,7 +8,7 @@ import pytest
 from manual import PAGES, ROOT, blocks_of, pages_where
 
 from normkit.aclnn import TOOLKIT
-from normkit.cli import build_parser, main
+from normkit.tools.cli import build_parser, main
 from support import environment_with_dev_programs
 
 # How a line starts, and what covers it instead.

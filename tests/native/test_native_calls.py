@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import normkit
 from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, python_calls
 from normkit import cpu, native
-from normkit.cases import CASES
+from normkit.tools.cases import CASES
 
 
 @pytest.fixture(autouse=True, scope="module")

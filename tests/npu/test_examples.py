@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from normkit import cli
 from normkit._startup import SIM_VENDOR
 from normkit.aclnn import TOOLKIT
+from normkit.tools import cli
 from virtual_npu import virtual_environment
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"

@@ -63,7 +63,7 @@ except RuntimeError as error:
 # With the host operators, so that the fallback can compute.
 FALL_BACK = """
 import os, warnings, normkit, torch
-from normkit.virtual import host_ops
+from normkit.tools.virtual import host_ops
 host_ops.install()
 try:
     normalise()

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import CASES, select_cases
-from normkit.cases.case import as_leaf
 from normkit.ops import OPERATORS
+from normkit.tools.cases import CASES, select_cases
+from normkit.tools.cases.case import as_leaf
 from support import assert_errors_pass, same_bits
 
 FIRST_CASES = list({case.operator.name: case for case in reversed(CASES)}.values())

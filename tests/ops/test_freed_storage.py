@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import CASES
+from normkit.tools.cases import CASES
 from support import randn
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 
 from normkit.aclnn import KernelFault, run_on_sim
-from normkit.cases import select_cases
-from normkit.cases.case import Sampler
-from normkit.simulation import DEFAULT_SOC, record
+from normkit.tools.cases import select_cases
+from normkit.tools.cases.case import Sampler
+from normkit.tools.simulation import DEFAULT_SOC, record
 
 KERNELS = Path(__file__).parents[2] / "op_kernel"
 SYNC = re.compile(r"\b(PipeBarrier|SetFlag|WaitFlag|SyncAll|CrossCore\w+Flag|Fence)(<.*>)?\(")

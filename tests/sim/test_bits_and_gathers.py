@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from normkit.aclnn import KernelFault
-from normkit.simulation import record
+from normkit.tools.simulation import record
 
 IMAGE_BYTES = 32768
 DST, SRC0, SRC1 = 0, 16384, 24576

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from normkit.benchmark.modelled import model, model_unchecked
-from normkit.cases import CASES, DTYPES
+from normkit.tools.benchmark.modelled import model, model_unchecked
+from normkit.tools.cases import CASES, DTYPES
 
 RECORDED = json.loads((Path(__file__).parents[2] / "docs/modelled-times.json").read_text())
 ADVICE = "if the change is meant, run: python benchmarks/update_docs.py modelled"

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import normkit
-from normkit.cli import main
 from normkit.kernel_file import KernelFile
-from normkit.simulation import model_constants
+from normkit.tools.cli import main
+from normkit.tools.simulation import model_constants
 from support import run_interpreter
 
 ROOT = Path(__file__).parents[2]

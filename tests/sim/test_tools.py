@@ -7,7 +7,7 @@ import pytest
 import torch
 from mutate_syncs import Workload
 
-from normkit.cases import select_cases
+from normkit.tools.cases import select_cases
 from support import environment_with_dev_programs, run_interpreter
 
 HERE = Path(__file__).parent

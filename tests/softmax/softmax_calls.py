@@ -5,7 +5,7 @@ import math
 import torch
 
 from normkit.aclnn import host
-from normkit.cases import select_cases
+from normkit.tools.cases import select_cases
 from tiling_structs import read_leading_struct
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16

@@ -7,9 +7,9 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
-from normkit.cases import CASES
-from normkit.cases.case import Sampler
 from normkit.ops import OPERATORS
+from normkit.tools.cases import CASES
+from normkit.tools.cases.case import Sampler
 
 SOCS = {"Ascend910B1": 48, "Ascend910B3": 40, "Ascend910B4": 40, "Ascend910_9391": 48}
 MAX_RANK = 8

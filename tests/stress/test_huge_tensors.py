@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import normkit
-from normkit.cases import select_cases
+from normkit.tools.cases import select_cases
 
 # Its size has odd factors, so an offset that wraps at a power of two finds other values.
 BLOCK = (7, 64, 1000)

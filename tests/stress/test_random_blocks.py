@@ -13,7 +13,7 @@ from random_calls import LAYOUTS, SOCS, describe, shapes
 import normkit
 from normkit import aclnn
 from normkit.backend import BACKENDS
-from normkit.cases.case import Sampler, judge, on_cpu_as
+from normkit.tools.cases.case import Sampler, judge, on_cpu_as
 from support import DTYPES, ada_formula, assert_errors_pass, gated_formula, residual_formula, rope_formula
 
 many_examples = settings(max_examples=2 * settings().max_examples)

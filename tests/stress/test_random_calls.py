@@ -22,7 +22,7 @@ from random_calls import (
 import normkit
 from normkit import aclnn
 from normkit.backend import BACKENDS
-from normkit.cases.case import Sampler
+from normkit.tools.cases.case import Sampler
 from support import DTYPES, assert_errors_pass
 
 CONSTANT = 1234.567

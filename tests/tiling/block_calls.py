@@ -6,9 +6,9 @@ import torch
 from row_norm_calls import BF16, F16, F32, LEAST_RANDOM_WIDTH, random_size
 
 from normkit import aclnn
-from normkit.cases.case import judge, on_cpu_as
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
+from normkit.tools.cases.case import judge, on_cpu_as
 from support import assert_errors_pass
 
 DTYPES = [BF16, F16, F32]

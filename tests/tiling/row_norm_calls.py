@@ -7,9 +7,9 @@ import torch
 
 from normkit import aclnn
 from normkit.aclnn import host
-from normkit.cases import select_cases
-from normkit.cases.ada_layer_norm import EPSILON
-from normkit.cases.case import Sampler
+from normkit.tools.cases import select_cases
+from normkit.tools.cases.ada_layer_norm import EPSILON
+from normkit.tools.cases.case import Sampler
 from support import assert_errors_pass
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16

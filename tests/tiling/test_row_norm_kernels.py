@@ -20,7 +20,7 @@ from row_norm_calls import (
 
 from normkit import aclnn
 from normkit.aclnn import host
-from normkit.cases import select_cases
+from normkit.tools.cases import select_cases
 from tiling_structs import fields_of, partition_of
 
 both_chips = pytest.mark.parametrize("soc", SOCS)

@@ -13,8 +13,8 @@ from normkit._cann import COMPUTE_UNITS
 from normkit._startup import SIM_VENDOR
 from normkit.aclnn import TOOLKIT, host
 from normkit.aclnn.package import plain_attr
-from normkit.cases import CASES, DTYPES
 from normkit.ops import OPERATORS
+from normkit.tools.cases import CASES, DTYPES
 
 HEADERS = sorted((Path(__file__).resolve().parents[2] / "op_graph").glob("*_proto.h"))
 INCLUDES = "".join(f'#include "{header}"\n' for header in HEADERS)

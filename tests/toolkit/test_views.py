@@ -10,8 +10,8 @@ from both_paths import DTYPES, Draws, norm_rope, row_norm, spoilt
 from normkit import aclnn
 from normkit.aclnn import host
 from normkit.aclnn.views import Span, as_views
-from normkit.cases import CASES
 from normkit.ops import OPERATORS
+from normkit.tools.cases import CASES
 
 F32 = torch.float32
 WITH_VIEWS = [operator for operator in OPERATORS if operator.name.startswith(("row_norm", "norm_rope"))]

@@ -63,7 +63,7 @@ class Signature:
         }
 
     def attr_values(self, attrs: Sequence[Attr]) -> list[Any]:
-        """The attributes as CANN takes them. It refuses an empty list, for which normkit's operators take [-1]."""
+        """As CANN takes them. It refuses an empty list, for which normkit's operators take [-1]."""
         ours = self.op_type.startswith("Nk")
         values = zip(self.attr_kinds, map(plain_attr, self.attr_kinds, attrs), strict=False)
         return [[-1] if ours and kind == "listInt" and value in ([], ()) else value for kind, value in values]

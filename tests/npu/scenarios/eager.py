@@ -18,7 +18,7 @@ import normkit
 from normkit import aclnn, native
 from normkit.aclnn.errors import TILING_REFUSED
 from normkit.aclnn.npu import npu_package
-from normkit.cases import CASES
+from normkit.tools.cases import CASES
 from support import forward_backward
 
 ACL = ctypes.CDLL("libascendcl.so")

@@ -5,8 +5,8 @@ import torch
 import torch_npu  # noqa: F401
 
 import normkit
-from normkit.benchmark.measured import output_grads
-from normkit.cases import CASES
+from normkit.tools.benchmark.measured import output_grads
+from normkit.tools.cases import CASES
 from support import assert_errors_pass, forward_backward, randn
 
 STEPS = [case for case in CASES if case.step]

@@ -13,7 +13,7 @@ import torch
 from ge_replay import run_compiled, torchair
 
 import normkit
-from normkit.cases import CASES
+from normkit.tools.cases import CASES
 
 
 def loss_and_gradients(model, block, device, tokens):

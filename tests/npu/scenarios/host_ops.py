@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch_npu
 from torch import nn
 
-from normkit import cli
+from normkit.tools import cli
 
 
 def in_place_on_a_view(x):

@@ -15,7 +15,7 @@ import normkit
 from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, python_calls, softmaxes
 from normkit import native
 from normkit.aclnn.npu import npu_package
-from normkit.cases import CASES
+from normkit.tools.cases import CASES
 
 # Phase one of NkSoftmaxV2, noting its thread. It is C because the queue's thread must not wait for the GIL.
 WATCHER = """

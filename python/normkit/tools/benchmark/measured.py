@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from normkit.accuracy import Error
-from normkit.benchmark import memory
-from normkit.benchmark.timing import time_interleaved, time_on_device
-from normkit.cases.case import Args, Case, Sampler, Step, forward_backward, unavoidable_bytes
+from normkit.tools.benchmark import memory
+from normkit.tools.benchmark.timing import time_interleaved, time_on_device
+from normkit.tools.cases.case import Args, Case, Sampler, Step, forward_backward, unavoidable_bytes
 
 Row = dict[str, Any]
 

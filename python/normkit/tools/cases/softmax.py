@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from normkit._torch_internals import log_softmax_backward, softmax_backward
-from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape
 from normkit.ops.softmax import (
     CONFUSION_SOFTMAX_GRAD,
     LOG_SOFTMAX_GRAD,
@@ -15,6 +14,7 @@ from normkit.ops.softmax import (
     SOFTMAX_GRAD,
     SOFTMAX_V2,
 )
+from normkit.tools.cases.case import Args, Case, PeerRun, Sampler, Shape
 
 # Between them these reach each of the kernel's layouts, and an axis that several cores share.
 LAST_AXIS_SHAPES = ((2, 37, 1152), (3, 500, 7), (1, 2, 70001))

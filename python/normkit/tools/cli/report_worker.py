@@ -17,11 +17,11 @@ import torch
 
 from normkit import aclnn, native
 from normkit.backend import backend_status
-from normkit.benchmark.measured import measure
-from normkit.cases import DTYPES, Case
-from normkit.cli import common, verify
-from normkit.cli.info import describe_machine
-from normkit.simulation import simulate
+from normkit.tools.benchmark.measured import measure
+from normkit.tools.cases import DTYPES, Case
+from normkit.tools.cli import common, verify
+from normkit.tools.cli.info import describe_machine
+from normkit.tools.simulation import simulate
 
 Findings = Iterator[dict[str, Any]]
 

@@ -6,10 +6,10 @@ from dataclasses import fields
 from itertools import product
 from typing import Any
 
-from normkit import simulation
-from normkit.cases import DTYPES, Case, unavoidable_bytes
-from normkit.cli import UsageError, common
-from normkit.simulation import Launch, LineCost
+from normkit.tools import simulation
+from normkit.tools.cases import DTYPES, Case, unavoidable_bytes
+from normkit.tools.cli import UsageError, common
+from normkit.tools.simulation import Launch, LineCost
 
 
 def _cases(names: list[str]) -> list[Case]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.cases import ada_layer_norm as ada
-from normkit.cases.ada_layer_norm import EPSILON, MODEL_SHAPES, OTHER_SHAPES
-from normkit.cases.case import Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD, RowNorm, RowNormGrad, shared_axes
+from normkit.tools.cases import ada_layer_norm as ada
+from normkit.tools.cases.ada_layer_norm import EPSILON, MODEL_SHAPES, OTHER_SHAPES
+from normkit.tools.cases.case import Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 
 # Flux's queries, the keys of a grouped-query model, Wan's norm across heads, then SD3's and Lumina's heads.
 HEAD_SHAPES = ((1, 4608, 24, 128), (4, 4096, 2, 128), (1, 4096, 5120), (2, 4096, 24, 64), (1, 4096, 24, 96))

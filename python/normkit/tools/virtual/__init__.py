@@ -11,7 +11,7 @@ from normkit.aclnn import TOOLKIT
 
 
 def environment(soc: str | None = None, devices: int | None = None) -> dict[str, str]:
-    """This process's environment with the stand-in in place of CANN, for `python -m normkit.virtual`."""
+    """This process's environment with the stand-in in place of CANN, to run this package in."""
     libraries = [str(TOOLKIT / "lib64"), os.environ.get("LD_LIBRARY_PATH")]
     settings = {
         "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from normkit.cases import ada_layer_norm, layer_norm, norm_rope, row_norm, softmax, sync_batch_norm
-from normkit.cases.case import DTYPES, Case, unavoidable_bytes
+from normkit.tools.cases import ada_layer_norm, layer_norm, norm_rope, row_norm, softmax, sync_batch_norm
+from normkit.tools.cases.case import DTYPES, Case, unavoidable_bytes
 
 CASES: tuple[Case, ...] = (
     *row_norm.CASES,

@@ -10,9 +10,9 @@ import torch
 
 from normkit import _startup, aclnn
 from normkit.backend import BACKENDS, backend_status
-from normkit.cases import DTYPES, Case
-from normkit.cli import UsageError, common, is_out_of_memory
-from normkit.cli.info import describe_machine
+from normkit.tools.cases import DTYPES, Case
+from normkit.tools.cli import UsageError, common, is_out_of_memory
+from normkit.tools.cli.info import describe_machine
 
 Result = dict[str, Any]
 

@@ -7,13 +7,13 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from normkit.backend import backend_status
-from normkit.benchmark.measured import Row, measure
-from normkit.benchmark.modelled import model
-from normkit.benchmark.timing import keep_freed_memory
-from normkit.cases import DTYPES, Case
-from normkit.cli import UsageError, common
-from normkit.cli.info import describe_machine
-from normkit.cli.options import SOCS
+from normkit.tools.benchmark.measured import Row, measure
+from normkit.tools.benchmark.modelled import model
+from normkit.tools.benchmark.timing import keep_freed_memory
+from normkit.tools.cases import DTYPES, Case
+from normkit.tools.cli import UsageError, common
+from normkit.tools.cli.info import describe_machine
+from normkit.tools.cli.options import SOCS
 
 # One case for each kind of glue in a transformer block.
 HEADLINE = (

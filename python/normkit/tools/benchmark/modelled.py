@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normkit.benchmark.measured import Row, wrong_outputs
-from normkit.cases.case import Args, Case, Shape, unavoidable_bytes
-from normkit.simulation import Run, record, simulate
+from normkit.tools.benchmark.measured import Row, wrong_outputs
+from normkit.tools.cases.case import Args, Case, Shape, unavoidable_bytes
+from normkit.tools.simulation import Run, record, simulate
 
 
 def _figures(run: Run, args: Args, outputs: Sequence[Tensor]) -> Row:

@@ -11,8 +11,8 @@ from typing import Any
 
 from normkit.aclnn import use_soc
 from normkit.backend import backend_status, use_backend
-from normkit.cases import Case, select_cases
-from normkit.cli import UsageError
+from normkit.tools.cases import Case, select_cases
+from normkit.tools.cli import UsageError
 
 
 def chosen_cases(names: Sequence[str]) -> list[Case]:

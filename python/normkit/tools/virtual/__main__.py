@@ -10,7 +10,7 @@ from normkit._startup import on_virtual_npu
 def main() -> None:
     if not on_virtual_npu() or len(sys.argv) < 2:
         sys.exit("use `normkit run script.py`")
-    from normkit.virtual import graph_engine, host_ops
+    from normkit.tools.virtual import graph_engine, host_ops
 
     host_ops.install()
     graph_engine.install()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.cases.case import DTYPES, Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.ops.ada_layer_norm import ADA_LAYER_NORM, ADA_LAYER_NORM_GRAD
+from normkit.tools.cases.case import DTYPES, Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 
 EPSILON = 1e-6
 MODEL_SHAPES: dict[str, Shape] = {

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import torch
 
-from normkit import virtual
-from normkit.cli import UsageError, common
+from normkit.tools import virtual
+from normkit.tools.cli import UsageError, common
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
     target = ["-m", args.script] if args.is_module else [args.script]
     # A new process, since the dynamic linker has read its search path already.
     os.execve(
-        sys.executable, [sys.executable, "-m", "normkit.virtual", *target, *args.arguments], environment
+        sys.executable, [sys.executable, "-m", "normkit.tools.virtual", *target, *args.arguments], environment
     )

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.cases.ada_layer_norm import EPSILON, MODEL_SHAPES
-from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 from normkit.functional.layer_norm import layer_norm
 from normkit.ops.layer_norm import LAYER_NORM, LAYER_NORM_GRAD, LAYER_NORM_GRAD_V3, LAYER_NORM_V3
+from normkit.tools.cases.ada_layer_norm import EPSILON, MODEL_SHAPES
+from normkit.tools.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 
 
 def eager(

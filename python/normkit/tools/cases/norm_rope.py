@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.cases import ada_layer_norm as ada
-from normkit.cases.ada_layer_norm import EPSILON
-from normkit.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 from normkit.functional.norm_rope import norm_rope
 from normkit.ops.norm_rope import MAX_HEAD, NORM_ROPE, NORM_ROPE_GRAD, NormRope, NormRopeGrad
+from normkit.tools.cases import ada_layer_norm as ada
+from normkit.tools.cases.ada_layer_norm import EPSILON
+from normkit.tools.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
 
 
 def eager(*args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -3,7 +3,7 @@
 import argparse
 
 from normkit import native
-from normkit.cli import UsageError
+from normkit.tools.cli import UsageError
 
 
 def run(args: argparse.Namespace) -> int:

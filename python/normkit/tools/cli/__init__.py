@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from normkit.cli.options import build_parser
+from normkit.tools.cli.options import build_parser
 
 __all__ = ["UsageError", "build_parser", "is_out_of_memory", "main"]
 
@@ -23,7 +23,7 @@ def is_out_of_memory(error: Exception) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        return int(importlib.import_module(f"normkit.cli.{args.command}").run(args))
+        return int(importlib.import_module(f"normkit.tools.cli.{args.command}").run(args))
     except UsageError as error:
         reason = str(error)
     except (MemoryError, RuntimeError) as error:

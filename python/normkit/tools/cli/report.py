@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from normkit._startup import on_virtual_npu
-from normkit.cli import UsageError, common
+from normkit.tools.cli import UsageError, common
 
 Found = dict[str, Any]
 
@@ -43,10 +43,10 @@ def anonymous(text: str) -> str:
 
 def _in_own_process(backend: str, options: dict[str, Any], seconds: int) -> Found:
     """What the worker found; with "ended" and "output" if it did not finish."""
-    runner = ["-m", "normkit.virtual"] if on_virtual_npu() else []
+    runner = ["-m", "normkit.tools.virtual"] if on_virtual_npu() else []
     with tempfile.TemporaryDirectory() as folder:
         result, log = Path(folder, "result.json"), Path(folder, "log")
-        arguments = ["-m", "normkit.cli.report_worker", str(result), backend, json.dumps(options)]
+        arguments = ["-m", "normkit.tools.cli.report_worker", str(result), backend, json.dumps(options)]
         # A file and not a pipe, which a process stuck in the driver would hold open.
         with log.open("wb") as output:
             worker = subprocess.Popen(

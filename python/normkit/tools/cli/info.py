@@ -13,10 +13,10 @@ import normkit
 from normkit import _cann, _startup, native
 from normkit.aclnn import npu_name
 from normkit.backend import BACKENDS, backend_status, current_backend
-from normkit.cli import UsageError
-from normkit.cli.common import print_json
 from normkit.cpu import library
 from normkit.ops import OPERATORS
+from normkit.tools.cli import UsageError
+from normkit.tools.cli.common import print_json
 
 
 def describe_machine() -> dict[str, Any]:

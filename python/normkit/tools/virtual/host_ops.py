@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.npu import PLAIN_FORMATS
-from normkit.virtual.npu_formulas import FORMULAS
+from normkit.tools.virtual.npu_formulas import FORMULAS
 
 # torch_npu's own kernels for these only allocate or describe memory, or end in an operator that is replaced.
 _KEPT = {

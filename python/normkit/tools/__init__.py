@@ -1,0 +1,1 @@
+"""The command line, cases, benchmarks, the recorded simulator and the virtual NPU. No step runs on these."""
