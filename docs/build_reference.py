@@ -64,17 +64,14 @@ def python_entries(module: Any) -> Iterator[str]:
 
 
 def operator_entries() -> Iterator[str]:
-    prototypes = "".join(path.read_text() for path in ROOT.glob("op_graph/*_proto.h"))
-    comments = {name: text for text, name in re.findall(r"((?://.*\n)+)REG_OP\((\w+)\)", prototypes)}
-    for operator in OPERATORS:
+    for operator in sorted(OPERATORS, key=lambda operator: operator.name):
         header = (SIM_VENDOR / f"op_api/include/aclnn_nk_{operator.name}.h").read_text()
         (prepare,) = re.findall(r"aclnnStatus \w+GetWorkspaceSize\([^)]*\)", header)
         declarations = [
-            f"torch.ops.normkit.{operator.name}{operator.schema}",
+            f"torch.ops.normkit.{operator.name}{operator.declaration.schema}",
             " ".join(prepare.split()).replace("( ", "("),
         ]
-        description = re.sub(r"^// ?", "", comments[operator.op_type], flags=re.MULTILINE).strip()
-        yield entry(f"`{operator.name}`", declarations, description)
+        yield entry(f"`{operator.name}`", declarations, inspect.cleandoc(operator.declaration.doc))
 
 
 def reference() -> str:

@@ -55,29 +55,20 @@ const std::vector<InstructionSet>& InstructionSets() {
 
 std::atomic<int> chosenSet{0};
 
-template <Operator kOperator>
+template <class Tensors, class Attributes, void kOperator(Context&, const Tensors&, const Attributes&)>
 int Launch(const NkCpuTensor* tensors, const double* attributes, int64_t threads) {
     try {
         Context context(*InstructionSets()[chosenSet].kernels, threads);
-        kOperator(context, tensors, attributes);
+        kOperator(context, *reinterpret_cast<const Tensors*>(tensors),
+                  *reinterpret_cast<const Attributes*>(attributes));
     } catch (const std::exception&) {
         return 1;
     }
     return 0;
 }
 
-constexpr std::pair<const char*, NkCpuKernel> kOperators[] = {
-    {"NkRowNorm", Launch<RowNorm>},
-    {"NkRowNormGrad", Launch<RowNormGrad>},
-    {"NkNormRope", Launch<NormRope>},
-    {"NkNormRopeGrad", Launch<NormRopeGrad>},
-    {"NkAdaLayerNorm", Launch<AdaLayerNorm>},
-    {"NkAdaLayerNormGrad", Launch<AdaLayerNormGrad>},
-    {"NkLayerNorm", Launch<LayerNorm>},
-    {"NkLayerNormV3", Launch<LayerNormV3>},
-    {"NkLayerNormGrad", Launch<LayerNormGrad>},
-    {"NkLayerNormGradV3", Launch<LayerNormGradV3>},
-};
+#define NK_KERNEL(name) {"Nk" #name, Launch<name##Tensors, name##Attributes, name>},
+constexpr std::pair<const char*, NkCpuKernel> kOperators[] = {NK_CPU_OPERATORS(NK_KERNEL)};
 
 }  // namespace
 }  // namespace normkit

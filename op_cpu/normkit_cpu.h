@@ -7,7 +7,7 @@
 
 constexpr int kNkMaxRank = 8;
 
-enum NkDtype : uint8_t { kNkFloat32, kNkFloat16, kNkBfloat16 };
+enum NkDtype : uint8_t { kNkFloat32, kNkFloat16, kNkBfloat16, kNkInt32, kNkInt64 };
 
 // Strides count elements. An input may have any that are not negative; an output is dense.
 // `data` is null for an absent input and for an empty output.
@@ -20,8 +20,8 @@ struct NkCpuTensor {
 };
 
 // `tensors` has the operator's inputs and then its outputs, and `attributes` its other arguments, all in the
-// order of its torch schema. The first input is not empty. An attribute that is no bool, int or float is not
-// read: the outputs already show what it says. Returns 0, or 1 if memory or threads ran out.
+// order of its torch schema. The first input is not empty. A string is the index of its choice. A list or a
+// dtype is not read: the outputs already show what it says. Returns 0, or 1 if memory or threads ran out.
 using NkCpuKernel = int (*)(const NkCpuTensor* tensors, const double* attributes, int64_t threads);
 
 // The kernel of an operator type such as "NkRowNorm", or null if it has none.

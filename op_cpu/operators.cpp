@@ -119,13 +119,14 @@ int WrappedAxis(double axis, const NkCpuTensor& x) {
 }
 
 // LayerNorm's gamma is the steps' scale, since it may differ between rows.
-void RunLayerNorm(Context& context, const NkCpuTensor* tensors, const double* attributes,
-                  Operand Norm::* spread) {
-    const auto& [x, gamma, beta, y, mean, spreadTensor] = Unpack<6>(tensors);
-    const Binder bind(context, x, WrappedAxis(attributes[0], x));
-    Norm norm{{{}, {}, bind.Trailing(gamma), 0}, bind.Trailing(beta), bind(mean), {}, {}, attributes[2]};
+template <class Tensors, class Attributes>
+void RunLayerNorm(Context& context, const Tensors& tensors, const Attributes& attributes,
+                  Operand Norm::* spread, const NkCpuTensor& spreadTensor) {
+    const Binder bind(context, tensors.x, WrappedAxis(attributes.begin_norm_axis, tensors.x));
+    const Affine affine{{}, {}, bind.Trailing(tensors.gamma), 0};
+    Norm norm{affine, bind.Trailing(tensors.beta), bind(tensors.mean), {}, {}, attributes.epsilon};
     norm.*spread = bind(spreadTensor);
-    RunRows(context, bind.Shape(), bind(x), norm, Store{bind(y)});
+    RunRows(context, bind.Shape(), bind(tensors.x), norm, Store{bind(tensors.y)});
 }
 
 // The gradient of a gamma or beta. One that repeats along the row is first summed as if it did not.
@@ -165,20 +166,20 @@ private:
     Operand folded_, sum_;
 };
 
-void RunLayerNormGrad(Context& context, const NkCpuTensor* tensors, const double* attributes,
+template <class Tensors, class Attributes>
+void RunLayerNormGrad(Context& context, const Tensors& tensors, const Attributes& attributes,
                       const NkCpuTensor& rstd) {
-    const auto& [dy, x, spread, mean, gamma, gradX, gradGamma, gradBeta] = Unpack<8>(tensors);
-    const Binder bind(context, x, WrappedAxis(attributes[0], x));
-    const bool repeats = WrappedAxis(attributes[1], x) > bind.Shape().axes;
-    const ParameterGrad ofGamma(context, bind, gradGamma, repeats);
-    const ParameterGrad ofBeta(context, bind, gradBeta, repeats);
-    RunNormGrad(context, bind.Shape(), bind(dy),
-                {{{}, {}, bind.Trailing(gamma), 0},
-                 bind(x),
-                 bind(mean),
+    const Binder bind(context, tensors.x, WrappedAxis(attributes.begin_norm_axis, tensors.x));
+    const bool repeats = WrappedAxis(attributes.begin_params_axis, tensors.x) > bind.Shape().axes;
+    const ParameterGrad ofGamma(context, bind, tensors.pd_gamma, repeats);
+    const ParameterGrad ofBeta(context, bind, tensors.pd_beta, repeats);
+    RunNormGrad(context, bind.Shape(), bind(tensors.dy),
+                {{{}, {}, bind.Trailing(tensors.gamma), 0},
+                 bind(tensors.x),
+                 bind(tensors.mean),
                  bind(rstd),
                  {},
-                 bind(gradX),
+                 bind(tensors.pd_x),
                  ofGamma.Sum(),
                  ofBeta.Sum(),
                  {},
@@ -190,127 +191,138 @@ void RunLayerNormGrad(Context& context, const NkCpuTensor* tensors, const double
 
 }  // namespace
 
-void RowNorm(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [x, y, gate, scale, shift, weight, bias, out, total, mean, rstd] = Unpack<11>(tensors);
-    const double epsilon = attributes[0];
-    const double scaleOffset = attributes[2];
-    const Binder bind(context, x, x.rank - 1);
-    const Residual residual{bind(y), bind(gate), bind(total)};
-    const Affine affine{bind.Row(weight), bind.Row(bias), bind(scale), scaleOffset};
-    const Norm norm{affine, bind(shift), bind(mean), bind(rstd), {}, epsilon};
-    const Store store{bind(out)};
+void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttributes& attributes) {
+    const Binder bind(context, tensors.x, tensors.x.rank - 1);
+    const Residual residual{bind(tensors.y), bind(tensors.gate), bind(tensors.total)};
+    const Affine affine{bind.Row(tensors.weight), bind.Row(tensors.bias), bind(tensors.scale),
+                        attributes.scale_offset};
+    const Norm norm{affine, bind(tensors.shift), bind(tensors.mean), bind(tensors.rstd),
+                    {},     attributes.epsilon};
+    const Store store{bind(tensors.out)};
     if (!store.out) {
-        RunRows(context, bind.Shape(), bind(x), residual);
+        RunRows(context, bind.Shape(), bind(tensors.x), residual);
     } else if (!residual.y) {
-        RunRows(context, bind.Shape(), bind(x), norm, store);
+        RunRows(context, bind.Shape(), bind(tensors.x), norm, store);
     } else {
-        RunRows(context, bind.Shape(), bind(x), residual, norm, store);
+        RunRows(context, bind.Shape(), bind(tensors.x), residual, norm, store);
     }
 }
 
-void RowNormGrad(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [grad, gradTotal, x, rstd, mean, y, gate, scale, weight, bias] = Unpack<10>(tensors);
-    const auto& [gradX, gradY, gradGate, gradScale, gradShift, gradWeight, gradBias] =
-        Unpack<7>(tensors + 10);
-    const double scaleOffset = attributes[0];
-    const Binder bind(context, grad, grad.rank - 1);
-    const Operand source = bind(grad);
-    const ResidualGrad residual{bind(y), bind(gate), bind(gradY), bind(gradGate)};
-    if (x.data != nullptr) {
-        const Affine affine{bind.Row(weight), bind.Row(bias), bind(scale), scaleOffset};
+void RowNormGrad(Context& context, const RowNormGradTensors& tensors,
+                 const RowNormGradAttributes& attributes) {
+    const Binder bind(context, tensors.grad, tensors.grad.rank - 1);
+    const Operand source = bind(tensors.grad);
+    const ResidualGrad residual{bind(tensors.y), bind(tensors.gate), bind(tensors.pd_y),
+                                bind(tensors.pd_gate)};
+    if (tensors.x.data != nullptr) {
+        const Affine affine{bind.Row(tensors.weight), bind.Row(tensors.bias), bind(tensors.scale),
+                            attributes.scale_offset};
         RunNormGrad(context, bind.Shape(), source,
-                    {affine, bind(x), bind(mean), bind(rstd), bind(gradTotal), bind(gradX), bind(gradScale),
-                     bind(gradShift), bind.Row(gradWeight), bind.Row(gradBias)},
+                    {affine, bind(tensors.x), bind(tensors.mean), bind(tensors.rstd),
+                     bind(tensors.grad_total), bind(tensors.pd_x), bind(tensors.pd_scale),
+                     bind(tensors.pd_shift), bind.Row(tensors.pd_weight), bind.Row(tensors.pd_bias)},
                     residual);
         return;
     }
     if (residual.gradY || residual.gradGate) {
         RunRows(context, bind.Shape(), source, residual);
     }
-    if (gradX.data != nullptr) {  // A copy, as the gradient of a branch with no gate is.
-        RunRows(context, bind.Shape(), source, ResidualGrad{{}, {}, bind(gradX), {}});
+    if (tensors.pd_x.data != nullptr) {  // A copy, as the gradient of a branch with no gate is.
+        RunRows(context, bind.Shape(), source, ResidualGrad{{}, {}, bind(tensors.pd_x), {}});
     }
 }
 
-void NormRope(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [x, cos, sin, weight, bias, out, mean, rstd] = Unpack<8>(tensors);
-    const double epsilon = attributes[0];
-    const bool interleaved = attributes[2] != 0;
-    const double rotaryDim = attributes[3];
-    const bool acrossHeads = attributes[4] != 0;
-    const Binder bind(context, x, x.rank - (acrossHeads ? 2 : 1));
-    Rotation rotation = bind.RotationBy(cos, sin, rotaryDim, interleaved, false);
-    rotation.out = bind(out);
-    if (rstd.data == nullptr) {
-        RunRows(context, bind.Shape(), bind(x), rotation);
+void NormRope(Context& context, const NormRopeTensors& tensors, const NormRopeAttributes& attributes) {
+    const Binder bind(context, tensors.x, tensors.x.rank - (attributes.across_heads != 0 ? 2 : 1));
+    Rotation rotation =
+        bind.RotationBy(tensors.cos, tensors.sin, attributes.rotary_dim, attributes.interleaved != 0, false);
+    rotation.out = bind(tensors.out);
+    if (tensors.rstd.data == nullptr) {
+        RunRows(context, bind.Shape(), bind(tensors.x), rotation);
     } else {
-        const Norm norm{{bind.Row(weight), bind.Row(bias), {}, 0}, {}, bind(mean), bind(rstd), {}, epsilon};
-        RunRows(context, bind.Shape(), bind(x), norm, rotation);
+        const Norm norm{{bind.Row(tensors.weight), bind.Row(tensors.bias), {}, 0},
+                        {},
+                        bind(tensors.mean),
+                        bind(tensors.rstd),
+                        {},
+                        attributes.epsilon};
+        RunRows(context, bind.Shape(), bind(tensors.x), norm, rotation);
     }
 }
 
-void NormRopeGrad(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [grad, cos, sin, x, rstd, mean, weight, gradX, gradWeight, gradBias] = Unpack<10>(tensors);
-    const bool interleaved = attributes[0] != 0;
-    const double rotaryDim = attributes[1];
-    const bool acrossHeads = attributes[2] != 0;
-    if (gradX.data == nullptr && gradWeight.data == nullptr && gradBias.data == nullptr) {
+void NormRopeGrad(Context& context, const NormRopeGradTensors& tensors,
+                  const NormRopeGradAttributes& attributes) {
+    if (tensors.pd_x.data == nullptr && tensors.pd_weight.data == nullptr &&
+        tensors.pd_bias.data == nullptr) {
         return;
     }
-    const Binder bind(context, grad, grad.rank - (acrossHeads ? 2 : 1));
-    Rotation rotation = bind.RotationBy(cos, sin, rotaryDim, interleaved, true);
-    if (x.data == nullptr) {
-        rotation.out = bind(gradX);
-        RunRows(context, bind.Shape(), bind(grad), rotation);
+    const Binder bind(context, tensors.grad, tensors.grad.rank - (attributes.across_heads != 0 ? 2 : 1));
+    Rotation rotation =
+        bind.RotationBy(tensors.cos, tensors.sin, attributes.rotary_dim, attributes.interleaved != 0, true);
+    if (tensors.x.data == nullptr) {
+        rotation.out = bind(tensors.pd_x);
+        RunRows(context, bind.Shape(), bind(tensors.grad), rotation);
     } else {
-        const NormGrad norm{
-            {bind.Row(weight), {}, {}, 0}, bind(x),           bind(mean), bind(rstd), {}, bind(gradX), {}, {},
-            bind.Row(gradWeight),          bind.Row(gradBias)};
-        RunRows(context, bind.Shape(), bind(grad), rotation, norm);
+        const NormGrad norm{{bind.Row(tensors.weight), {}, {}, 0},
+                            bind(tensors.x),
+                            bind(tensors.mean),
+                            bind(tensors.rstd),
+                            {},
+                            bind(tensors.pd_x),
+                            {},
+                            {},
+                            bind.Row(tensors.pd_weight),
+                            bind.Row(tensors.pd_bias)};
+        RunRows(context, bind.Shape(), bind(tensors.grad), rotation, norm);
     }
 }
 
-void AdaLayerNorm(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [x, scale, shift, weight, bias, out, mean, rstd] = Unpack<8>(tensors);
-    const double epsilon = attributes[0];
-    const double scaleOffset = attributes[2];
-    const Binder bind(context, x, x.rank - 1);
-    const Affine affine{bind.Row(weight), bind.Row(bias), bind.OverTokens(scale), scaleOffset};
-    RunRows(context, bind.Shape(), bind(x),
-            Norm{affine, bind.OverTokens(shift), bind(mean), bind(rstd), {}, epsilon}, Store{bind(out)});
+void AdaLayerNorm(Context& context, const AdaLayerNormTensors& tensors,
+                  const AdaLayerNormAttributes& attributes) {
+    const Binder bind(context, tensors.x, tensors.x.rank - 1);
+    const Affine affine{bind.Row(tensors.weight), bind.Row(tensors.bias), bind.OverTokens(tensors.scale),
+                        attributes.scale_offset};
+    RunRows(context, bind.Shape(), bind(tensors.x),
+            Norm{affine,
+                 bind.OverTokens(tensors.shift),
+                 bind(tensors.mean),
+                 bind(tensors.rstd),
+                 {},
+                 attributes.epsilon},
+            Store{bind(tensors.out)});
 }
 
-void AdaLayerNormGrad(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const auto& [dy, x, rstd, mean, scale, gamma, beta] = Unpack<7>(tensors);
-    const auto& [gradX, gradScale, gradShift, gradGamma, gradBeta] = Unpack<5>(tensors + 7);
-    const double scaleOffset = attributes[0];
-    const Binder bind(context, x, x.rank - 1);
-    const Affine affine{bind.Row(gamma), bind.Row(beta), bind.OverTokens(scale), scaleOffset};
-    RunNormGrad(context, bind.Shape(), bind(dy),
+void AdaLayerNormGrad(Context& context, const AdaLayerNormGradTensors& tensors,
+                      const AdaLayerNormGradAttributes& attributes) {
+    const Binder bind(context, tensors.x, tensors.x.rank - 1);
+    const Affine affine{bind.Row(tensors.gamma), bind.Row(tensors.beta), bind.OverTokens(tensors.scale),
+                        attributes.scale_offset};
+    RunNormGrad(context, bind.Shape(), bind(tensors.dy),
                 {affine,
-                 bind(x),
-                 bind(mean),
-                 bind(rstd),
+                 bind(tensors.x),
+                 bind(tensors.mean),
+                 bind(tensors.rstd),
                  {},
-                 bind(gradX),
-                 bind.OverTokens(gradScale),
-                 bind.OverTokens(gradShift),
-                 bind.Row(gradGamma),
-                 bind.Row(gradBeta)},
+                 bind(tensors.pd_x),
+                 bind.OverTokens(tensors.pd_scale),
+                 bind.OverTokens(tensors.pd_shift),
+                 bind.Row(tensors.pd_gamma),
+                 bind.Row(tensors.pd_beta)},
                 {});
 }
 
-void LayerNorm(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    RunLayerNorm(context, tensors, attributes, &Norm::variance);
+void LayerNorm(Context& context, const LayerNormTensors& tensors, const LayerNormAttributes& attributes) {
+    RunLayerNorm(context, tensors, attributes, &Norm::variance, tensors.variance);
 }
 
-void LayerNormV3(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    RunLayerNorm(context, tensors, attributes, &Norm::rstd);
+void LayerNormV3(Context& context, const LayerNormV3Tensors& tensors,
+                 const LayerNormV3Attributes& attributes) {
+    RunLayerNorm(context, tensors, attributes, &Norm::rstd, tensors.rstd);
 }
 
-void LayerNormGrad(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    const NkCpuTensor& variance = tensors[2];
-    const double epsilon = attributes[2];
+void LayerNormGrad(Context& context, const LayerNormGradTensors& tensors,
+                   const LayerNormGradAttributes& attributes) {
+    const NkCpuTensor& variance = tensors.variance;
     const Operand variances = AsRows(context, variance, 0);
     NkCpuTensor rstd = variance;
     rstd.data = context.Allocate<float>(variances.columns);
@@ -321,13 +333,14 @@ void LayerNormGrad(Context& context, const NkCpuTensor* tensors, const double* a
     // A variance that has overflowed says nothing of rstd, and 0 would give a finite, wrong gradient.
     const auto* values = reinterpret_cast<const float*>(variances.data);
     std::transform(values, values + variances.columns, static_cast<float*>(rstd.data), [&](float value) {
-        return std::isinf(value) ? NAN : static_cast<float>(1 / std::sqrt(value + epsilon));
+        return std::isinf(value) ? NAN : static_cast<float>(1 / std::sqrt(value + attributes.epsilon));
     });
     RunLayerNormGrad(context, tensors, attributes, rstd);
 }
 
-void LayerNormGradV3(Context& context, const NkCpuTensor* tensors, const double* attributes) {
-    RunLayerNormGrad(context, tensors, attributes, tensors[2]);
+void LayerNormGradV3(Context& context, const LayerNormGradV3Tensors& tensors,
+                     const LayerNormGradV3Attributes& attributes) {
+    RunLayerNormGrad(context, tensors, attributes, tensors.rstd);
 }
 
 }  // namespace normkit

@@ -15,11 +15,12 @@ struct Source {
 
     Kind kind = kNothing;
     size_t index = 0;
+    bool widened = false;  // it is passed as float32
 };
 
 class Backward {
 public:
-    // `call` is the forward, without strides or the outputs' sizes. `came` marks the outputs that have a
+    // `call` is the forward, without strides. `came` marks the outputs that have a
     // gradient.
     Backward(const Call& call, const Description& gradientOp, Flags needed, Flags came)
         : forward(call),
@@ -40,55 +41,39 @@ public:
     }
 
     bool Needs(std::string_view input) const { return needed_[InputAt(input)]; }
-    bool Came(std::string_view output) const { return came_[OutputAt(output)]; }
-
-    // These fill the gradient operator's input `name`, unless there is nothing to fill it with.
-    void PassInput(std::string_view name, std::string_view input) {
-        Argument(name) = forward.Has(input) ? Source{Source::kInput, InputAt(input)} : Source{};
+    bool Came(std::string_view output) const {
+        return came_[OutputAt(output)] && forward.Shape(output) != NoOutput();
     }
-    void PassInputs(std::initializer_list<std::string_view> names) {
-        for (const std::string_view name : names) {
-            PassInput(name, name);
+
+    // An operand of the forward, unless that is absent or [0], or else an output of the gradient operator.
+    Source Named(std::string_view name) const {
+        if (const size_t input = Call::Find(forward.op->inputs, name); input < forward.inputs.size()) {
+            return forward.Has(name) ? Source{Source::kInput, input} : Source{};
         }
-    }
-    void PassOutput(std::string_view name, std::string_view output) {
-        Argument(name) = {Source::kOutput, OutputAt(output)};
-    }
-    void PassGradient(std::string_view name, std::string_view output) {
-        Argument(name) = Came(output) ? Source{Source::kGradientOfOutput, OutputAt(output)} : Source{};
-    }
-
-    // Passes rstd and mean, which are those of the last `axes` axes of the gradient operator's x. They are
-    // constants, so a second derivative has them made afresh from x and epsilon.
-    void PassStatistics(size_t axes, bool centred) {
-        statisticsAxes = axes;
-        PassOutput("rstd", "rstd");
-        if (centred) {
-            PassOutput("mean", "mean");
+        if (const size_t output = Call::Find(forward.op->outputs, name); output < forward.outputs.size()) {
+            return forward.Shape(name) != NoOutput() ? Source{Source::kOutput, output} : Source{};
         }
+        return {Source::kOutputOfGradientOperator, gradient.Position(gradient.op->outputs, name)};
+    }
+    Source GradOf(std::string_view output) const {
+        return Came(output) ? Source{Source::kGradientOfOutput, OutputAt(output)} : Source{};
+    }
+    Source Widened(std::string_view input) const {
+        return forward.Has(input) ? Source{Source::kInput, InputAt(input), true} : Source{};
     }
 
-    void PassAttributes(std::initializer_list<std::string_view> names) {
-        for (const std::string_view name : names) {
-            gradient.Set(name, forward.attributes[forward.Position(forward.op->attributes, name)]);
-        }
-    }
-    void PassDtype(std::string_view attribute, std::string_view input) {
-        gradient.Set(attribute, forward.Has(input) ? static_cast<int64_t>(forward[input].dtype) : kNoDtype);
+    // Fills an input of the gradient operator.
+    void Pass(std::string_view name, Source source) {
+        arguments[gradient.Position(gradient.op->inputs, name)] = source;
     }
 
-    // The input's gradient, if it is needed, is this output of the gradient operator.
-    void Take(std::string_view input, std::string_view gradientOutput) {
+    // Says where an input's gradient comes from, if it is needed.
+    void Give(std::string_view input, Source source) {
         if (Needs(input)) {
-            const size_t output = gradient.Position(gradient.op->outputs, gradientOutput);
-            results[InputAt(input)] = {Source::kOutputOfGradientOperator, output};
-            wanted.set(output);
-        }
-    }
-    // It is the very gradient that came for this output.
-    void HandOn(std::string_view input, std::string_view output) {
-        if (Needs(input)) {
-            results[InputAt(input)] = {Source::kGradientOfOutput, OutputAt(output)};
+            results[InputAt(input)] = source;
+            if (source.kind == Source::kOutputOfGradientOperator) {
+                wanted.set(source.index);
+            }
         }
     }
 
@@ -97,14 +82,10 @@ public:
     std::vector<Source> arguments;  // for each input of the gradient operator
     std::vector<Source> results;    // for each input of the forward
     Flags wanted;                   // of the gradient operator's outputs
-    size_t statisticsAxes = 0;
 
 private:
     size_t InputAt(std::string_view name) const { return forward.Position(forward.op->inputs, name); }
     size_t OutputAt(std::string_view name) const { return forward.Position(forward.op->outputs, name); }
-    Source& Argument(std::string_view name) {
-        return arguments[gradient.Position(gradient.op->inputs, name)];
-    }
 
     Flags needed_;
     Flags came_;

@@ -12,6 +12,7 @@ struct Operand {
     Dtype dtype = Dtype::kAbsent;
     Dims sizes;
     Dims strides;  // in elements; graph inference has none for an input that is not a view
+    std::string_view name = {};
 
     bool Present() const { return dtype != Dtype::kAbsent; }
 };
@@ -21,6 +22,9 @@ public:
     // With no input, and every attribute at its default.
     explicit Call(const Description& description)
         : op(&description), inputs(op->inputs.size()), outputs(op->outputs.size()) {
+        for (size_t index = 0; index < inputs.size(); ++index) {
+            inputs[index].name = op->inputs[index].name;
+        }
         attributes.reserve(op->attributes.size());
         for (const AttributeDef& attribute : op->attributes) {
             attributes.push_back(attribute.byDefault);
@@ -36,6 +40,17 @@ public:
     bool Has(std::string_view input) const { return inputs[Position(op->inputs, input)].Present(); }
     const Dims& Shape(std::string_view name) const { return (*this)[name].sizes; }
 
+    // Whether an input is present, a dtype attribute names a dtype, or a Bool is true.
+    bool Given(std::string_view name) const {
+        if (Find(op->inputs, name) < inputs.size()) {
+            return Has(name);
+        }
+        return std::holds_alternative<bool>(Attribute(name)) ? Bool(name) : Int(name) != kNoDtype;
+    }
+
+    const AttributeValue& Attribute(std::string_view name) const {
+        return attributes[Position(op->attributes, name)];
+    }
     bool Bool(std::string_view name) const { return Value<bool>(name); }
     int64_t Int(std::string_view name) const { return Value<int64_t>(name); }
     float Float(std::string_view name) const { return static_cast<float>(Value<double>(name)); }
@@ -52,32 +67,37 @@ public:
         outputs[Position(op->outputs, output)].sizes = std::move(sizes);
     }
 
-    // A gradient has its operand's shape, and that of an absent operand stays [0].
-    void SetShapeLike(std::string_view output, std::string_view input) {
-        if (Has(input)) {
-            SetShape(output, Shape(input));
+    // `source` names the operand that implies the shape.
+    void RequireShape(std::string_view input, const Dims& expected, std::string_view source) const {
+        Require(CanMatch(Shape(input), expected), input, " must be ", expected, " to match ", source,
+                ", got ", Shape(input));
+    }
+
+    // `when` ends the sentence "x must be given ...".
+    void RequireGiven(std::initializer_list<std::string_view> names, std::string_view when) const {
+        for (const std::string_view name : names) {
+            Require(Given(name), name, " must be given ", when);
         }
     }
 
-    // An absent input passes. `source` names the operand that implies the shape.
-    void RequireShape(std::string_view input, const Dims& expected, std::string_view source) const {
-        const Operand& given = (*this)[input];
-        Require(!given.Present() || CanMatch(given.sizes, expected), input, " must be ", expected,
-                " to match ", source, ", got ", given.sizes);
-    }
-
-    const Dims& RequireRank(std::string_view input, size_t least, size_t most = kMaxRank) const {
-        const Dims& dims = Shape(input);
-        Require(!dims.RankKnown() || (least <= dims.size() && dims.size() <= most), input, " must have ",
-                least, " to ", most, " axes, got ", dims);
-        return dims;
-    }
-
-    // `when` ends the sentence "x must be absent ...".
     void RequireAbsent(std::initializer_list<std::string_view> names, std::string_view when) const {
         for (const std::string_view name : names) {
-            Require(!Has(name), name, " must be absent ", when);
+            if (Given(name)) {
+                const bool isInput = Find(op->inputs, name) < inputs.size();
+                const bool isBool = !isInput && std::holds_alternative<bool>(Attribute(name));
+                Refuse(name, " must be ", isInput ? "absent " : isBool ? "false " : "-1 ", when);
+            }
         }
+    }
+
+    // The number of defs, if none has the name.
+    template <class Def>
+    static size_t Find(const std::vector<Def>& defs, std::string_view name) {
+        size_t position = 0;
+        while (position < defs.size() && defs[position].name != name) {
+            ++position;
+        }
+        return position;
     }
 
     template <class Def>
@@ -94,18 +114,9 @@ public:
     std::vector<AttributeValue> attributes;
 
 private:
-    template <class Def>
-    static size_t Find(const std::vector<Def>& defs, std::string_view name) {
-        size_t position = 0;
-        while (position < defs.size() && defs[position].name != name) {
-            ++position;
-        }
-        return position;
-    }
-
     template <class T>
     const T& Value(std::string_view name) const {
-        return std::get<T>(attributes[Position(op->attributes, name)]);
+        return std::get<T>(Attribute(name));
     }
 };
 

@@ -16,6 +16,7 @@ static_assert(static_cast<int>(Dtype::kFloat32) == ge::DT_FLOAT &&
               static_cast<int>(Dtype::kFloat16) == ge::DT_FLOAT16 &&
               static_cast<int>(Dtype::kBfloat16) == ge::DT_BF16 &&
               static_cast<int>(Dtype::kInt32) == ge::DT_INT32 &&
+              static_cast<int>(Dtype::kInt64) == ge::DT_INT64 &&
               static_cast<int>(Dtype::kAbsent) == ge::DT_UNDEFINED);
 
 class AttributeReader {

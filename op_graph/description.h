@@ -1,5 +1,6 @@
-// An operator's description: its operands, their dtypes, its attributes and its shape rule. The OpDef, graph
-// inference, tiling's checks and the PyTorch call path are all derived from it. It needs no CANN header.
+// An operator's description: its operands, their dtypes, its attributes and its shape rule. It is the C++
+// form of a declaration, whose fields python/normkit/declarations/form.py explains. The OpDef, graph
+// inference, tiling's checks and the native call path all read it. It needs no CANN header.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,14 @@
 namespace nk {
 
 // The numbers are those of ge::DataType and aclDataType.
-enum class Dtype : int32_t { kFloat32 = 0, kFloat16 = 1, kInt32 = 3, kBfloat16 = 27, kAbsent = 28 };
+enum class Dtype : int32_t {
+    kFloat32 = 0,
+    kFloat16 = 1,
+    kInt32 = 3,
+    kInt64 = 9,
+    kBfloat16 = 27,
+    kAbsent = 28
+};
 constexpr Dtype kFloatDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16};
 constexpr int64_t kNoDtype = -1;  // in an attribute that names a dtype
 
@@ -19,35 +27,35 @@ constexpr int64_t kNoDtype = -1;  // in an attribute that names a dtype
 // none is this one entry.
 constexpr int64_t kEmptyList = -1;
 
-// An operand's dtype is given by the first of these that has a value. If none has, an input may have any
-// float dtype, and an output is float32.
+// An operand's dtype is that of the attribute, else that of an input, else the fixed one. If none has a
+// value, an input may have any float dtype, and an output is float32.
 struct DtypeRule {
-    const char* attribute = nullptr;
-    const char* like[2] = {};  // inputs
+    constexpr DtypeRule& ChosenBy(const char* name) {
+        attribute = name;
+        return *this;
+    }
+    constexpr DtypeRule& Like(const char* input, const char* ifAbsent = nullptr) {
+        like[0] = input;
+        like[1] = ifAbsent;
+        return *this;
+    }
+    constexpr DtypeRule& Or(Dtype dtype) {
+        also = dtype;
+        return *this;
+    }
+    constexpr DtypeRule& WidenedBy(const char* name) {
+        widenedBy = name;
+        return *this;
+    }
+
     Dtype fixed = Dtype::kAbsent;
-    bool orFloat32 = false;           // for an input
-    const char* widenedBy = nullptr;  // for an output: a Bool attribute that turns float16 into float32
+    const char* attribute = nullptr;
+    const char* like[2] = {};
+    Dtype also = Dtype::kAbsent;      // a second one that an input may have
+    const char* widenedBy = nullptr;  // a Bool attribute that turns an output's float16 into float32
 };
 
 constexpr DtypeRule kAnyFloat{};
-constexpr DtypeRule kFloat32{nullptr, {}, Dtype::kFloat32};
-constexpr DtypeRule kInt32{nullptr, {}, Dtype::kInt32};
-
-constexpr DtypeRule Like(const char* input, const char* ifAbsent = nullptr) {
-    return {nullptr, {input, ifAbsent}};
-}
-
-constexpr DtypeRule LikeOrFloat32(const char* input) {
-    return {nullptr, {input}, Dtype::kAbsent, true};
-}
-
-constexpr DtypeRule ChosenBy(const char* attribute, const char* otherwiseLike = nullptr) {
-    return {attribute, {otherwiseLike}};
-}
-
-constexpr DtypeRule WidenedBy(const char* attribute, const char* input) {
-    return {nullptr, {input}, Dtype::kAbsent, false, attribute};
-}
 
 struct OperandDef {
     std::string_view name;
@@ -58,7 +66,16 @@ struct OperandDef {
 using AttributeValue =
     std::variant<bool, int64_t, double, std::string_view, std::vector<int64_t>, std::vector<bool>>;
 
-enum class AttributeRole : uint8_t { kPlain, kEpsilon, kChoice, kDtype, kOutputMask, kViews };
+enum class AttributeRole : uint8_t {
+    kPlain,
+    kFinite,
+    kFiniteAndNotNegative,
+    kFiniteAndPositive,
+    kChoice,
+    kDtype,
+    kOutputMask,
+    kViews
+};
 
 struct AttributeDef {
     std::string_view name;
@@ -91,13 +108,11 @@ struct Description {
 
     Description& Bool(const char* name, bool value) { return Attribute(name, value); }
     Description& Int(const char* name, int64_t value) { return Attribute(name, value); }
-    Description& Float(const char* name, double value) { return Attribute(name, value); }
+    Description& Float(const char* name, double value, AttributeRole bound = AttributeRole::kPlain) {
+        return Attribute(name, value, bound);
+    }
     Description& Ints(const char* name, std::vector<int64_t> values) {
         return Attribute(name, std::move(values));
-    }
-    // A Float that is finite and not negative.
-    Description& Epsilon(const char* name, double value) {
-        return Attribute(name, value, AttributeRole::kEpsilon);
     }
     // A String. The first choice is the default.
     Description& Choice(const char* name, const std::vector<std::string_view>& choices) {
@@ -126,9 +141,6 @@ struct Description {
         return *this;
     }
 
-    // Shortens the OpDef's list of dtype combinations, which would triple with each free operand. Float16
-    // meets bfloat16 there only among these inputs and dtype attributes, which must be all that decide a
-    // required operand's dtype. aclnn looks at required operands alone, so it still takes every mix.
     Description& ListsMixesOf(std::vector<std::string_view> names) {
         listedMixes = std::move(names);
         return *this;

@@ -80,26 +80,6 @@ inline size_t WrapAxis(std::string_view name, int64_t axis, size_t rank) {
     return static_cast<size_t>(axis < 0 ? axis + axes : axis);
 }
 
-// 1 on each axis from `first` on.
-inline Dims ReducedFrom(Dims dims, size_t first) {
-    for (size_t axis = first; dims.RankKnown() && axis < dims.size(); ++axis) {
-        dims[axis] = 1;
-    }
-    return dims;
-}
-
-// The shape of a weight that spans the last `axes` axes, as one axis.
-inline Dims WidthOf(const Dims& dims, size_t axes = 1) {
-    const bool known = dims.RankKnown() && std::find(dims.end() - static_cast<ptrdiff_t>(axes), dims.end(),
-                                                     kUnknownSize) == dims.end();
-    return Dims{known ? dims.Elements(dims.size() - axes, dims.size()) : kUnknownSize};
-}
-
-// The shape of the statistics of rows that span the last `axes` axes.
-inline Dims StatisticsOf(const Dims& dims, size_t axes = 1) {
-    return ReducedFrom(dims, dims.size() - axes);
-}
-
 inline Dims DenseStrides(const Dims& sizes) {
     Dims strides(sizes.size(), 1);
     for (size_t axis = sizes.size(); axis > 1; --axis) {

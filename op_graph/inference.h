@@ -18,6 +18,8 @@ inline std::ostream& operator<<(std::ostream& text, Dtype dtype) {
             return text << "bfloat16";
         case Dtype::kInt32:
             return text << "int32";
+        case Dtype::kInt64:
+            return text << "int64";
         case Dtype::kAbsent:
             return text << "nothing";
     }
@@ -55,9 +57,12 @@ inline void CheckInputDtype(const OperandDef& input, Dtype dtype, const Call& ca
         Require(IsFloat(static_cast<int64_t>(dtype)), input.name,
                 " must be float32, float16 or bfloat16, got ", dtype);
     } else {
-        const bool orFloat32 = input.dtype.orFloat32 && expected != Dtype::kFloat32;
-        Require(dtype == expected || (orFloat32 && dtype == Dtype::kFloat32), input.name, " must be ",
-                expected, orFloat32 ? " or float32" : "", ", got ", dtype);
+        const Dtype also = input.dtype.also;
+        if (also == Dtype::kAbsent || also == expected) {
+            Require(dtype == expected, input.name, " must be ", expected, ", got ", dtype);
+        }
+        Require(dtype == expected || dtype == also, input.name, " must be ", expected, " or ", also, ", got ",
+                dtype);
     }
 }
 
@@ -79,10 +84,15 @@ inline void CheckAttributes(const Call& call) {
     for (size_t index = 0; index < call.attributes.size(); ++index) {
         const AttributeDef& attribute = call.op->attributes[index];
         const AttributeValue& value = call.attributes[index];
-        if (attribute.role == AttributeRole::kEpsilon) {
-            const double epsilon = std::get<double>(value);
-            Require(std::isfinite(epsilon) && epsilon >= 0, attribute.name,
-                    " must be finite and not negative, got ", epsilon);
+        const double real = std::holds_alternative<double>(value) ? std::get<double>(value) : 0;
+        if (attribute.role == AttributeRole::kFinite) {
+            Require(std::isfinite(real), attribute.name, " must be finite, got ", real);
+        } else if (attribute.role == AttributeRole::kFiniteAndNotNegative) {
+            Require(std::isfinite(real) && real >= 0, attribute.name,
+                    " must be finite and not negative, got ", real);
+        } else if (attribute.role == AttributeRole::kFiniteAndPositive) {
+            Require(std::isfinite(real) && real > 0, attribute.name, " must be finite and positive, got ",
+                    real);
         } else if (attribute.role == AttributeRole::kChoice) {
             CheckChoice(attribute, std::get<std::string_view>(value));
         } else if (attribute.role == AttributeRole::kDtype) {

@@ -13,15 +13,6 @@
 
 namespace nk {
 
-inline int64_t LastStride(const Operand& operand) {
-    return operand.strides.empty() || operand.sizes.back() == 1 ? 1 : operand.strides.back();
-}
-
-// The row kernels' view rule.
-inline bool HasDenseRows(const Call& call, std::string_view input) {
-    return input != "mean" && input != "rstd" && LastStride(call[input]) == 1;
-}
-
 // How many elements lie from the view's first to its last. More than kMaxElements stands for too many.
 inline int64_t SpanOf(const Operand& view) {
     if (view.sizes.Elements() == 0) {
@@ -39,9 +30,10 @@ inline int64_t SpanOf(const Operand& view) {
 }
 
 // Replaces the span's shape by the view's, whose entry starts at `entry`.
-inline void ReadView(std::string_view name, const int64_t* entry, Operand& input) {
+inline void ReadView(const int64_t* entry, Operand& input) {
+    const std::string_view name = input.name;
     const int64_t rank = *entry++;
-    Operand view{input.dtype, Dims(entry, entry + rank), Dims(entry + rank, entry + 2 * rank)};
+    Operand view{input.dtype, Dims(entry, entry + rank), Dims(entry + rank, entry + 2 * rank), input.name};
     Require(input.Present(), "views must have 0 for ", name, ", which is absent");
     RequireCountable(name, view.sizes);
     Require(*std::min_element(view.strides.begin(), view.strides.end()) >= 0, "the view of ", name,
@@ -78,7 +70,7 @@ inline void ResolveViews(Call& call) {
         const size_t length = 1 + 2 * static_cast<size_t>(rank);
         Require(length <= views.size() - next, "views ends within the entry for ", name);
         if (rank > 0) {
-            ReadView(name, &views[next], call.inputs[index]);
+            ReadView(&views[next], call.inputs[index]);
             viewed.push_back(name);
         }
         next += length;

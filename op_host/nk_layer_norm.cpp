@@ -6,6 +6,18 @@
 namespace nk {
 namespace {
 
+// x as the two axis attributes divide it.
+struct LayerNormAxes {
+    explicit LayerNormAxes(const Call& call)
+        : x(call.Shape("x")),
+          norm(WrapAxis("begin_norm_axis", call.Int("begin_norm_axis"), x.size())),
+          parameters(WrapAxis("begin_params_axis", call.Int("begin_params_axis"), x.size())) {}
+
+    const Dims& x;
+    size_t norm;
+    size_t parameters;
+};
+
 // Parameters that start after the normalised axes repeat along each row. Those that start before them differ
 // from row to row, and act as a scale and a shift.
 class LayerNormRows {
@@ -17,7 +29,7 @@ public:
           problem(Dims{rows_[0], rows_[1], axes_.x.Elements(axes_.norm, axes_.x.size())}, 1) {
         problem.Add(kX, call["x"], rows_);
         problem.AddDense(kMean, call["mean"]);
-        problem.AddDense(kSpread, call[SpreadName(v3)]);
+        problem.AddDense(kSpread, call[v3 ? "rstd" : "variance"]);
         problem.spreadIsVariance = !v3;
     }
 

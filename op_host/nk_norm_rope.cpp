@@ -15,7 +15,7 @@ int64_t HeadStride(const Operand& table) {
 RowProblem Heads(const Call& call, std::string_view data) {
     const Dims& shape = call.Shape(data);
     const Operand& cos = call["cos"];
-    RowProblem problem(shape, NormedAxes(call));
+    RowProblem problem(shape, call.Bool("across_heads") ? 2 : 1);
     problem.Add(kX, call["x"]);
     problem.Add(kCos, cos);
     problem.Add(kSin, call["sin"]);
@@ -24,7 +24,7 @@ RowProblem Heads(const Call& call, std::string_view data) {
     problem.AddDense(kSpread, call["rstd"]);
     RotationProblem rotation{};
     rotation.headWidth = shape.back();
-    rotation.turned = RotaryChannels(call, shape);
+    rotation.turned = rule::TurnedChannels(shape, call.Int("rotary_dim"));
     rotation.entries = cos.sizes.back();
     rotation.entryStride = rotation.entries == 1 ? 1 : cos.strides.back();
     rotation.interleaved = call.Bool("interleaved");

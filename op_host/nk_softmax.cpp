@@ -25,8 +25,8 @@ void PlaceBroadcast(const Dims& grad, const Dims& x, const Dims& shape, SoftmaxP
     };
     std::vector<Merged> axes;
     for (size_t fromEnd = 1; fromEnd < shape.size(); ++fromEnd) {
-        const Merged axis{SizeFromEnd(shape, fromEnd), SizeFromEnd(grad, fromEnd) > 1,
-                          SizeFromEnd(x, fromEnd) > 1};
+        const Merged axis{rule::SizeFromEnd(shape, fromEnd), rule::SizeFromEnd(grad, fromEnd) > 1,
+                          rule::SizeFromEnd(x, fromEnd) > 1};
         if (!axes.empty() && axes.back().inGrad == axis.inGrad && axes.back().inX == axis.inX) {
             axes.back().size *= axis.size;
         } else if (axis.size > 1) {
@@ -60,7 +60,10 @@ void PlaceBroadcast(const Dims& grad, const Dims& x, const Dims& shape, SoftmaxP
 template <const SoftmaxNeeds& kNeeds>
 Plan<SoftmaxTiling> MakePlan(const Call& call, const Chip& chip) {
     const Dims& shape = call.outputs.front().sizes;
-    const size_t axis = SoftmaxAxis(call, shape);
+    // The axis is the first attribute, and an operator with none takes the last.
+    const std::vector<int64_t> axes =
+        call.attributes.empty() ? std::vector<int64_t>{} : call.Ints(call.op->attributes.front().name);
+    const size_t axis = WrapAxis("the axis", axes.empty() ? -1 : axes.front(), shape.size());
     SoftmaxProblem problem{};
     problem.in = TypeOf(call.inputs.front());
     problem.out = TypeOf(call.outputs.front());

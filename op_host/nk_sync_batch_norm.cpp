@@ -18,7 +18,7 @@ Plan<BackwardReduceTiling> BackwardReducePlan(const Call& call, const Chip& chip
 
 Plan<BackwardElemtTiling> BackwardElemtPlan(const Call& call, const Chip& chip) {
     const Dims& data = call.Shape("grad_output");
-    const ChannelAxes axes = FindChannelAxes(data, call.Shape("mean"));
+    const rule::ChannelAxes axes = rule::PerChannel(call["mean"], call["grad_output"]);
     return PlanBackwardElemt(
         {data.Elements(0, axes.first), data.Elements(axes.first, axes.last),
          data.Elements(axes.last, data.size()), TypeOf(call["grad_output"]), TypeOf(call["mean"])},

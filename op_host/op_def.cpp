@@ -31,7 +31,7 @@ private:
         const bool mayMix = mixes.empty() || std::find(mixes.begin(), mixes.end(), name) != mixes.end();
         choices.float16 |= dtype == Dtype::kFloat16;
         choices.bfloat16 |= dtype == Dtype::kBfloat16;
-        choices.narrowOutsideMixes |= dtype != Dtype::kFloat32 && !mayMix;
+        choices.narrowOutsideMixes |= (dtype == Dtype::kFloat16 || dtype == Dtype::kBfloat16) && !mayMix;
         return choices;
     }
 
@@ -67,16 +67,19 @@ private:
         }
         const OperandDef& input = op_.inputs[index];
         const DtypeRule& rule = input.dtype;
-        if (rule.attribute != nullptr || rule.fixed != Dtype::kAbsent ||
-            (rule.like[0] != nullptr && !rule.orFloat32)) {
+        const bool isFree =
+            rule.attribute == nullptr && rule.fixed == Dtype::kAbsent && rule.like[0] == nullptr;
+        if (!isFree && rule.also == Dtype::kAbsent) {
             follows_.insert(index);
             return VaryInputs(index + 1, choices);
         }
-        for (const Dtype dtype : kFloatDtypes) {
-            if (!rule.orFloat32 || dtype == Dtype::kFloat32 || dtype == InputDtype(rule.like[0])) {
-                call_.inputs[index].dtype = dtype;
-                VaryInputs(index + 1, With(choices, input.name, dtype));
-            }
+        std::vector<Dtype> dtypes(std::begin(kFloatDtypes), std::end(kFloatDtypes));
+        if (!isFree) {
+            dtypes = {rule.like[0] != nullptr ? InputDtype(rule.like[0]) : rule.fixed, rule.also};
+        }
+        for (const Dtype dtype : dtypes) {
+            call_.inputs[index].dtype = dtype;
+            VaryInputs(index + 1, With(choices, input.name, dtype));
         }
     }
 

@@ -21,8 +21,9 @@ void ReadInputs(const gert::TilingContext& context, Call& call) {
         const gert::CompileTimeTensorDesc* desc = context.GetOptionalInputDesc(index);
         if (shape != nullptr && desc != nullptr) {
             const Dims sizes = DimsOf(shape->GetStorageShape());
-            RequireCountable(call.op->inputs[index].name, sizes);
-            call.inputs[index] = Operand{static_cast<Dtype>(desc->GetDataType()), sizes, DenseStrides(sizes)};
+            Operand& input = call.inputs[index];
+            RequireCountable(input.name, sizes);
+            input = Operand{static_cast<Dtype>(desc->GetDataType()), sizes, DenseStrides(sizes), input.name};
         }
     }
 }
@@ -85,7 +86,7 @@ ge::graphStatus InferShapesOf(const Description& op, gert::InferShapeContext* co
         for (size_t index = 0; index < call.inputs.size(); ++index) {
             if (const gert::Shape* shape = context->GetOptionalInputShape(index)) {
                 // A shape rule asks only whether an input is present, which any dtype says.
-                call.inputs[index] = Operand{Dtype::kFloat32, DimsOf(*shape), {}};
+                call.inputs[index] = Operand{Dtype::kFloat32, DimsOf(*shape), {}, op.inputs[index].name};
             }
             Require(call.inputs[index].Present() || op.inputs[index].optional, op.inputs[index].name,
                     " is missing");

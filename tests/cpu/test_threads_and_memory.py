@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import normkit
-from normkit import cpu, ops
+from normkit import cpu
 from normkit.cpu import library
+from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
+from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
 from normkit.tools.benchmark.memory import peak_bytes
 from support import (
     ada_inputs,
@@ -144,15 +146,13 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
     x, _, _, weight, bias = ada_inputs(2, 3, 67, dtype=dtype)
     y, (gate, scale, shift) = randn(2, 3, 67, dtype=dtype), randn(3, 2, 1, 67, dtype=dtype)
     with library.use_instruction_set(name):
-        out, total, mean, rstd = assert_stays_inside(ops.ROW_NORM, x, y, gate, scale, shift, weight, bias)
+        out, total, mean, rstd = assert_stays_inside(ROW_NORM, x, y, gate, scale, shift, weight, bias)
         tensors = (out, x, total, rstd, mean, y, gate, scale, weight, bias)
-        assert_stays_inside(ops.ROW_NORM_GRAD, *tensors, 1.0, [1], dtype, dtype)
+        assert_stays_inside(ROW_NORM_GRAD, *tensors, 1.0, [1], dtype, dtype)
         for interleaved, entries in itertools.product([True, False], [33, 66]):
             tables, options = randn(2, 2, 1, entries, dtype=dtype), (interleaved, 66)
-            out, mean, rstd = assert_stays_inside(
-                ops.NORM_ROPE, x, *tables, weight, bias, 0.0, "layer", *options
-            )
-            assert_stays_inside(ops.NORM_ROPE_GRAD, out, *tables, x, rstd, mean, weight, *options)
+            out, mean, rstd = assert_stays_inside(NORM_ROPE, x, *tables, weight, bias, 0.0, "layer", *options)
+            assert_stays_inside(NORM_ROPE_GRAD, out, *tables, x, rstd, mean, weight, *options)
 
 
 @pytest.mark.parametrize("name", library.instruction_sets()[:-1])
@@ -183,7 +183,7 @@ def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
 def test_running_out_of_memory_is_an_exception():
     one = torch.ones(1, 1)
     with pytest.raises(MemoryError, match="no memory for the buffers of NkRowNorm"):
-        run_into((one, None, None, one), ops.ROW_NORM, one.expand(1, 2**58))
+        run_into((one, None, None, one), ROW_NORM, one.expand(1, 2**58))
 
 
 @pytest.mark.skipif(
@@ -194,7 +194,7 @@ def test_large_outputs_ask_for_huge_pages(monkeypatch, setting, advised):
     monkeypatch.setenv("NORMKIT_HUGE_PAGES", setting)
     fresh = torch.frombuffer(mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
     x = torch.ones(1, 1024).expand(8192, -1)
-    run_into((fresh.view(torch.float32).view(x.shape), None, None, torch.empty(8192, 1)), ops.ROW_NORM, x)
+    run_into((fresh.view(torch.float32).view(x.shape), None, None, torch.empty(8192, 1)), ROW_NORM, x)
     mappings = re.findall(
         r"^(\w+)-(\w+) .*?VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
     )

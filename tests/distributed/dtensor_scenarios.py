@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import normkit
-from normkit.sharding.dtensor import OP_RULES
 from normkit.tools.cases import CASES
 from normkit.tools.cases.case import judge, on_cpu_as
 from support import (
@@ -242,7 +241,7 @@ def softmax(dim, x_lies, out_lies):
 
 
 @SCENARIOS.add(
-    ranks=[2], backends=["cpu"], **{case.name: (case,) for case in CASES if case.operator.name in OP_RULES}
+    ranks=[2], backends=["cpu"], **{case.name: (case,) for case in CASES if case.operator.declaration.unsplit}
 )
 def operator_split_on_each_axis(case):
     args = case.arguments((3, 4, 5, 8), torch.float32)

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 from normkit import sharding
-from normkit.ops import OPERATORS
 from normkit.sharding import TensorSpec
-from normkit.sharding.dtensor import OP_RULES
 from support import ada_formula, forward_backward, randn, run_python
 
 
@@ -171,10 +169,6 @@ def test_ranks_that_follow_the_rule_get_the_whole_result(scale_shape):
             peers = [p for p in ranks if all(p[dim] == rank[dim] or dim in out.partial for dim in range(2))]
             total = sum(local[peer][index] for peer in peers)
             torch.testing.assert_close(total, shard_at(gradients[index], out, rank))
-
-
-def test_every_operator_on_rows_has_a_dtensor_rule():
-    assert set(OP_RULES) == {op.name for op in OPERATORS if not op.name.startswith("sync_batch_norm")}
 
 
 def test_importing_normkit_leaves_dtensor_for_later():

@@ -20,6 +20,7 @@ NOT_RUN = {
     "make nightly": "the scheduled workflow's own command",
     "pip download": "needs PyPI",
     "python docs/build_reference.py": "test_agreement.py, which leaves the page as it is",
+    "python cmake/generate.py": "toolkit/test_consistency.py, which leaves the sources as they are",
     "normkit report": "cli/test_report.py",
     "source /usr/local/Ascend": "needs CANN",
     "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, python_calls
-from normkit import cpu, native
+from normkit import native
 from normkit.tools.cases import CASES
 
 
@@ -55,7 +55,7 @@ def test_every_public_function_stays_out_of_the_python_kernels():
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if cpu.has_kernel(case.operator.op_type)], ids=lambda case: case.name
+    "case", [case for case in CASES if case.operator.declaration.cpu_kernel], ids=lambda case: case.name
 )
 def test_a_spoilt_argument_gets_the_python_paths_answer(case):
     assert_spoilt_calls_agree(case, range(40))

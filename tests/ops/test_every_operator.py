@@ -74,7 +74,7 @@ def test_opcheck(case, backend):
     # Tracing sees only the fake kernel, so one backend is enough for that slow check. It is slower still
     # through a reference, so it leaves out the tables' gradients and second derivatives.
     if backend == "cpu":
-        traced = case.trained(args) if case.operator.derivative else args
+        traced = case.trained(args) if case.operator.declaration.backward else args
         results |= check(traced, test_utils=["test_aot_dispatch_dynamic"])
     assert set(results.values()) == {"SUCCESS"}
 

@@ -28,7 +28,7 @@ def spoilt(tensor, shrunk):
 def test_each_operand_of_each_operator(name, shrunk):
     case = FIRST_CASES[name]
     args = case.arguments((3, 4, 8), torch.float32)
-    for index, (operand, arg) in enumerate(zip(case.operator.types, args, strict=True)):
+    for index, (operand, arg) in enumerate(zip(case.operator.names, args, strict=True)):
         if isinstance(arg, torch.Tensor):
             with pytest.raises(ValueError, match=f"^{operand} .* its storage has been freed or shrunk"):
                 case.run((*args[:index], spoilt(in_flat_buffer(arg), shrunk), *args[index + 1 :]))

@@ -27,7 +27,7 @@ def assert_matches_reference(operator, outputs, **arguments):
     kept = [index for index, output in enumerate(outputs) if output is not None]
 
     def reference(dtype):
-        results = operator.arguments(*on_cpu_as(call, dtype)).reference()
+        results = operator.reference(operator.arguments(*on_cpu_as(call, dtype)))
         return [None if results[i] is None else results[i].reshape(outputs[i].shape) for i in kept]
 
     errors = judge([operator.results[i] for i in kept], [outputs[i] for i in kept], reference)

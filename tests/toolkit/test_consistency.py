@@ -1,52 +1,23 @@
-"""Each operator is written down four times: REG_OP, OpDef, the torch schema and the fake kernel."""
+"""What is generated from the declarations, beside CANN's own headers and names."""
 
-import json
 import re
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from normkit._cann import COMPUTE_UNITS
 from normkit._startup import SIM_VENDOR
-from normkit.aclnn import TOOLKIT, host
-from normkit.aclnn.package import plain_attr
+from normkit.aclnn import host
 from normkit.ops import OPERATORS
 from normkit.tools.cases import CASES, DTYPES
 
-HEADERS = sorted((Path(__file__).resolve().parents[2] / "op_graph").glob("*_proto.h"))
+ROOT = Path(__file__).resolve().parents[2]
+HEADERS = sorted(ROOT.glob("op_graph/*_proto.h"))
 INCLUDES = "".join(f'#include "{header}"\n' for header in HEADERS)
 TORCH_NPU = Path(find_spec("torch_npu").origin).parent
-ATTR_KINDS = {
-    "float": "float",
-    "int": "int",
-    "bool": "bool",
-    "str": "str",
-    "List[int]": "listInt",
-    "List[bool]": "listBool",
-    "List[float]": "listFloat",
-    "Optional[int]": "int",  # ScalarType?
-}
-# CANN's build adds a parameter named impl_mode itself.
-RENAMED = {"impl_mode": "implementation"}
-
-every_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
-
-
-@pytest.fixture(scope="module")
-def prototypes(tmp_path_factory):
-    """The hand-written REG_OPs, as a compiler reads them."""
-    program = tmp_path_factory.mktemp("prototypes") / "print"
-    main = """
-        extern "C" const char* ascsim_host_prototypes();
-        int main() { __builtin_puts(ascsim_host_prototypes()); }
-    """
-    command = ["c++", "-std=c++17", f"-I{TOOLKIT}/include", "-x", "c++", "-", "-o", program]
-    links = [f"-L{TOOLKIT}/lib64", "-lascsim", f"-Wl,-rpath,{TOOLKIT}/lib64"]
-    subprocess.run([*command, *links], input=INCLUDES + main, text=True, check=True)
-    return {prototype["type"]: prototype for prototype in json.loads(subprocess.check_output(program))}
 
 
 def exported_symbols(library):
@@ -61,54 +32,15 @@ def exported_symbols(library):
     }
 
 
-def test_all_four_list_the_same_operators(prototypes):
-    types = {operator.op_type for operator in OPERATORS}
-    assert set(prototypes) == types == {case.operator.op_type for case in CASES}
-    for info in SIM_VENDOR.glob("op_impl/ai_core/tbe/config/*/*.json"):
-        assert set(json.loads(info.read_text())) == types
+def test_the_generated_sources_are_current_and_need_no_torch():
+    # -S leaves out site-packages.
+    subprocess.run([sys.executable, "-I", "-S", ROOT / "cmake/generate.py", "--check"], check=True)
 
 
-@every_operator
-def test_reg_op_matches_the_op_def(operator, prototypes):
-    definition, prototype = host.op_def(operator.op_type), prototypes[operator.op_type]
-
-    def ports(op):
-        # REG_OP has no optional output.
-        inputs = [(port["name"], port["optional"], set(port["dtypes"])) for port in op["inputs"]]
-        return inputs, [(port["name"], set(port["dtypes"])) for port in op["outputs"]]
-
-    assert ports(prototype) == ports(definition)
-    assert prototype["attrs"] == definition["attrs"]
-    assert sorted(definition["compute_units"]) == sorted(COMPUTE_UNITS)
-
-
-@every_operator
-def test_the_torch_schema_matches_the_op_def(operator):
-    definition, schema = host.op_def(operator.op_type), operator.overload._schema
-    tensors, attrs = schema.arguments[: operator.input_count], schema.arguments[operator.input_count :]
-    assert [(tensor.name, str(tensor.type) == "Optional[Tensor]") for tensor in tensors] == [
-        (port["name"], port["optional"]) for port in definition["inputs"]
-    ]
-    assert all(port["auto_contiguous"] for port in definition["inputs"])
-
-    def described(attr):
-        kind = ATTR_KINDS[str(attr.type)]
-        default = [-1] if attr.default_value == [] else plain_attr(kind, attr.default_value)
-        return (
-            RENAMED.get(attr.name, attr.name),
-            kind,
-            float(np.float32(default)) if kind == "float" else default,
-        )
-
-    declared = [(attr["name"], attr["kind"], attr["default"]) for attr in definition["attrs"]]
-    # The launchers supply `views`.
-    assert declared in (
-        list(map(described, attrs)),
-        [*map(described, attrs), ("views", "listInt", [0] * len(tensors))],
-    )
-    assert len(schema.returns) == len(definition["outputs"])
-    for result, port in zip(schema.returns, definition["outputs"], strict=True):
-        assert result.name in ("", port["name"])
+def test_every_operator_has_a_case_and_is_built_for_every_chip():
+    assert {case.operator for case in CASES} == set(OPERATORS)
+    for operator in OPERATORS:
+        assert sorted(host.op_def(operator.op_type)["compute_units"]) == sorted(COMPUTE_UNITS)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -86,10 +86,12 @@ def test_the_launcher_makes_a_view_of_just_what_tiling_takes_as_one(make_call):
     operator = next(operator for operator in WITH_VIEWS if operator.name == make_call.__name__)
     left_to_cann = 0
     for seed in range(100):
-        named = list(zip(operator.types, make_call(Draws(seed, "cpu"))[1], strict=True))
+        named = list(zip(operator.names, make_call(Draws(seed, "cpu"))[1], strict=True))
         inputs, attrs = dict(named[: operator.input_count]), dict(named[operator.input_count :])
         chosen = {
-            name for name, t in zip(inputs, as_views(inputs, attrs)[0], strict=True) if isinstance(t, Span)
+            name
+            for name, t in zip(inputs, as_views(operator.op_type, inputs, attrs)[0], strict=True)
+            if isinstance(t, Span)
         }
         assert takes(chosen), seed
         for name in inputs.keys() - chosen:
@@ -120,15 +122,15 @@ def test_inference_and_the_fake_kernel_agree_on_spoilt_calls(operator):
         draw = random.Random(seed)
         arguments = list(draw.choice(cases).arguments((2, 3, 4, 8), torch.bfloat16, "meta"))
         position = draw.randrange(len(arguments))
-        optional = operator.types[list(operator.types)[position]].endswith("?")
-        if position < count and optional and draw.random() < 0.5:
+        if position < count and operator.declaration.inputs[position].optional and draw.random() < 0.5:
             arguments[position] = None if arguments[position] is not None else arguments[0]
         elif arguments[position] is not None and not isinstance(arguments[position], float):
             arguments[position] = spoilt(arguments[position], draw)
-        # Python alone takes float64, and heads of no channels.
+        # Python alone takes float64, and heads of no channels. To CANN alone, [-1] is the empty list.
         if (
             any(getattr(value, "dtype", value) is torch.float64 for value in arguments)
             or not arguments[0].numel()
+            or [-1] in arguments[count:]
         ):
             continue
         answers.append(answer(inferred, arguments))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from normkit.aclnn.views import Span, as_views
+from normkit.declarations import DECLARATIONS
 
 Attr = float | int | bool | str | Sequence[int] | Sequence[float] | torch.dtype | None
 
@@ -64,7 +65,7 @@ class Signature:
 
     def attr_values(self, attrs: Sequence[Attr]) -> list[Any]:
         """As CANN takes them. It refuses an empty list, for which normkit's operators take [-1]."""
-        ours = self.op_type.startswith("Nk")
+        ours = self.op_type in DECLARATIONS
         values = zip(self.attr_kinds, map(plain_attr, self.attr_kinds, attrs), strict=False)
         return [[-1] if ours and kind == "listInt" and value in ([], ()) else value for kind, value in values]
 
@@ -73,7 +74,7 @@ class Signature:
     ) -> tuple[Sequence[Tensor | Span | None], list[Any], Sequence[Tensor | None]]:
         """The arguments of the aclnn call. An in-place output starts as a copy of its input and takes that
         input's place, so the caller's input stays as it was. `views` is supplied if it is left off."""
-        supplies_views = self.attrs[len(attrs) :] == ("views",)
+        supplies_views = self.attrs[len(attrs) :] == ("views",) and self.op_type in DECLARATIONS
         given = len(inputs), len(attrs) + supplies_views, len(outputs)
         expected = len(self.inputs), len(self.attrs), len(self.outputs)
         if given != expected:
@@ -89,7 +90,7 @@ class Signature:
         if not supplies_views:
             return inputs, values, outputs
         named = dict(zip(self.inputs, inputs, strict=True)), dict(zip(self.attrs, values, strict=False))
-        passed, views = as_views(*named)
+        passed, views = as_views(self.op_type, *named)
         return passed, [*values, views], outputs
 
 

@@ -8,25 +8,14 @@ import torch
 from torch import Tensor
 
 from normkit.cpu import library
+from normkit.declarations import DECLARATIONS
 
 _MAX_RANK = 8
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
 _PACK_TENSOR = [
     struct.Struct("Pii" + f"{rank}q{8 * (_MAX_RANK - rank)}x" * 2).pack for rank in range(_MAX_RANK + 1)
 ]
 _ABSENT = _PACK_TENSOR[0](0, 0, 0)
-_OP_TYPES = frozenset(
-    "Nk" + name
-    for name in (
-        *("RowNorm", "RowNormGrad", "NormRope", "NormRopeGrad", "AdaLayerNorm", "AdaLayerNormGrad"),
-        *("LayerNorm", "LayerNormV3", "LayerNormGrad", "LayerNormGradV3"),
-    )
-)
-
-
-def has_kernel(op_type: str) -> bool:
-    """It does not ask the library, since the other operators must work where that does not load."""
-    return op_type in _OP_TYPES
 
 
 def run(
@@ -34,7 +23,7 @@ def run(
 ) -> None:
     """Fill the outputs. The arguments are the operator's own, already checked, and may have any strides."""
     tensors = b"".join([_pack_tensor(tensor) for tensor in (*inputs, *outputs)])
-    if library.kernel(op_type)(tensors, _pack_attributes(attrs), torch.get_num_threads()):
+    if library.kernel(op_type)(tensors, _pack_attributes(op_type, attrs), torch.get_num_threads()):
         raise MemoryError(f"normkit's CPU kernels have no memory for the buffers of {op_type}")
 
 
@@ -46,5 +35,9 @@ def _pack_tensor(tensor: Tensor | None) -> bytes:
     return _PACK_TENSOR[rank](tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], rank, *shape, *tensor.stride())
 
 
-def _pack_attributes(attrs: Sequence[Any]) -> bytes:
-    return struct.pack(f"{len(attrs)}d", *[attr if isinstance(attr, (int, float)) else 0 for attr in attrs])
+def _pack_attributes(op_type: str, attrs: Sequence[Any]) -> bytes:
+    numbers = [
+        declared.choices.index(attr) if declared.choices else attr if isinstance(attr, int | float) else 0
+        for declared, attr in zip(DECLARATIONS[op_type].attributes, attrs, strict=True)
+    ]
+    return struct.pack(f"{len(numbers)}d", *numbers)

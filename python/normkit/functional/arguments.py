@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from normkit.ops import checks
-from normkit.ops.row_norm import NORMS, fits_rows, shared_shapes
+from normkit.ops.rules import fits_into
+
+NORMS = ("layer", "rms")
 
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,7 +100,7 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
     checks.check_floats(**tensors)
     checks.check_storage(**tensors)
     if given.get("eps") is not None:
-        checks.check_epsilon("eps", given["eps"])
+        checks.check_number("eps", given["eps"])
     if "norm" in given:
         checks.check_choice("norm", given["norm"], NORMS if kinds["norm"] is str else (*NORMS, None))
     if "normalized_shape" in given:
@@ -106,10 +108,13 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
         _check_normalized_shape(x, as_sizes(given["normalized_shape"]), parameters)
     for name in ("gate", "scale", "shift"):
         view = over_tokens(given.get(name), x.dim())
-        if view is not None and 2 <= x.dim() <= checks.MAX_RANK and not fits_rows(name, view.shape, x.shape):
+        if view is None or not 2 <= x.dim() <= checks.MAX_RANK:
+            continue
+        if not (fits_into(view.shape, x.shape) and (name == "gate" or view.shape[-1] == x.shape[-1])):
+            shared = f"{list(x.shape)} with 1 on any axis{' but the last' * (name != 'gate')}"
             per_sample = f"{[*x.shape[:-2], x.shape[-1]]}, " * (x.dim() > 2)
             raise ValueError(
-                f"{name} must be {per_sample}[{x.shape[-1]}], or {shared_shapes(name, x.shape)}, to match x, "
+                f"{name} must be {per_sample}[{x.shape[-1]}], or {shared}, to match x, "
                 f"got {list(given[name].shape)}"
             )
 

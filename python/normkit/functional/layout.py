@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.declarations.row_norm import MAX_ROW_RANK
 from normkit.ops import Operator, checks
 from normkit.ops.operator import Outputs
-from normkit.ops.row_norm import MAX_ROW_RANK
+from normkit.ops.rules import fits_into
 
 
 def run_on_rows(
@@ -28,7 +29,7 @@ def run_on_rows(
     order = _memory_order(x, row_axes) if keep_order and (compiling or not x.is_contiguous()) else None
     if order is None and x.dim() <= MAX_ROW_RANK:
         return operator(*like_x, *others)
-    names = list(operator.types)[: len(like_x)]
+    names = operator.names[: len(like_x)]
     operands = {name: t for name, t in zip(names, like_x, strict=True) if t is not None}
     if not compiling:
         _check_before_viewing(operands)
@@ -53,7 +54,7 @@ def _check_before_viewing(operands: dict[str, Tensor]) -> None:
     checks.check_storage(**operands)
     checks.check_shape("y", operands.get("y"), shape, "x")
     for name, operand in operands.items():
-        if not checks.broadcasts_to(operand.shape[:-1], shape[:-1]):
+        if not fits_into(operand.shape[:-1], shape[:-1]):
             raise ValueError(f"{name} must broadcast to x {list(shape)}, got {list(operand.shape)}")
 
 

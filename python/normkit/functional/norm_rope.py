@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.declarations.norm_rope import MAX_HEAD
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
 from normkit.ops import checks
-from normkit.ops.norm_rope import MAX_HEAD, NORM_ROPE, check_tables, rotate
+from normkit.ops.norm_rope import NORM_ROPE, rotate
 from normkit.ops.row_norm import ROW_NORM
+from normkit.ops.rules import Operand, rotates
 
 
 @plain.scripted_as(plain.norm_rope)
@@ -82,7 +84,8 @@ def _wide_head(x: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Tensor:
     width = x.shape[-1] if rotary_dim == -1 else rotary_dim
     checks.check_floats(x=x, cos=cos, sin=sin)
     checks.check_storage(x=x, cos=cos, sin=sin)
-    check_tables("x", x, cos, sin, width)
+    rotates(Operand("cos", cos.shape), Operand("x", x.shape), width)
+    checks.check_shape("sin", sin, cos.shape, "cos")
     if interleaved and width == x.shape[-1] and width % 16 == 0 and not across_heads:
         # No pair crosses a cut, so this is a row of narrower heads, each with tables of its own.
         head = next(size for size in (128, 64, 32, 16) if width % size == 0)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normkit.ops import checks
-from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS, over_channels
+from normkit.ops.batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS, over_channels
 
 # A count travels among float32 statistics as two digits of this base, each of which is exact.
 _COUNT_BASE = 4096

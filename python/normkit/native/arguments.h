@@ -17,7 +17,8 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 constexpr std::pair<at::ScalarType, Dtype> kDtypes[] = {{at::kBFloat16, Dtype::kBfloat16},
                                                         {at::kFloat, Dtype::kFloat32},
                                                         {at::kHalf, Dtype::kFloat16},
-                                                        {at::kInt, Dtype::kInt32}};
+                                                        {at::kInt, Dtype::kInt32},
+                                                        {at::kLong, Dtype::kInt64}};
 
 // kAbsent for one that no kernel takes.
 inline Dtype DtypeOf(at::ScalarType type) {
@@ -147,9 +148,9 @@ inline bool ReadCall(Arguments arguments, Call& call) {
                 DtypeOf(tensor.scalar_type()) == Dtype::kAbsent) {
                 return false;
             }
-            call.inputs[index] = {DtypeOf(tensor.scalar_type()),
-                                  Dims(tensor.sizes().begin(), tensor.sizes().end()),
-                                  Dims(tensor.strides().begin(), tensor.strides().end())};
+            call.inputs[index] = {
+                DtypeOf(tensor.scalar_type()), Dims(tensor.sizes().begin(), tensor.sizes().end()),
+                Dims(tensor.strides().begin(), tensor.strides().end()), call.inputs[index].name};
         }
     }
     if (!ReadAttributes(arguments.data() + call.inputs.size(), call)) {

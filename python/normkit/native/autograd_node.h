@@ -39,7 +39,7 @@ struct Recording {
         }
         // In the order of the gradient operator's inputs, as on the Python path. A checkpoint pairs saved
         // tensors by their order, and its second forward may take the other path.
-        for (const auto& [kind, index] : whole.arguments) {
+        for (const auto& [kind, index, widened] : whole.arguments) {
             if (kind == Source::kGradientOfOutput) {
                 differentiable.set(index);
             } else if (kind != Source::kNothing) {
@@ -108,6 +108,7 @@ private:
             }
         }
         InferDtypes(call);
+        InferShapes(call);
         return call;
     }
 
@@ -120,20 +121,29 @@ private:
     }
 };
 
-// Replaces the saved statistics among the gradient operator's arguments by ones that autograd follows to x.
-inline void RecomputeStatistics(const Backward& backward, c10::SmallVectorImpl<c10::IValue>& arguments) {
-    static const c10::OperatorHandle recompute =
-        c10::Dispatcher::singleton().findSchemaOrThrow("normkit_native::statistics_for_backward", "");
-    const auto argument = [&](std::string_view name) -> c10::IValue& {
-        return arguments[backward.gradient.Position(backward.gradient.op->inputs, name)];
-    };
-    const Call& call = backward.forward;
-    const double epsilon = std::get<double>(call.attributes[call.Position(call.op->attributes, "epsilon")]);
-    torch::jit::Stack stack{argument("x"), argument("rstd"), argument("mean"), epsilon,
-                            static_cast<int64_t>(backward.statisticsAxes)};
-    recompute.callBoxed(stack);
-    argument("rstd") = stack[0];
-    argument("mean") = stack[1];
+// As _refresh_statistics in ops/autograd.py does, for the gradient operator's arguments.
+inline void RefreshStatistics(const Replay& replay, c10::SmallVectorImpl<c10::IValue>& arguments) {
+    const Backward& backward = replay.backward;
+    torch::jit::Stack stack;
+    for (size_t position = 0; position < backward.arguments.size(); ++position) {
+        const Source& source = backward.arguments[position];
+        if (source.kind != Source::kOutput || replay.differentiable[source.index]) {
+            continue;
+        }
+        if (stack.empty()) {
+            for (const OperandDef& input : replay.call.op->inputs) {
+                const Call& gradient = backward.gradient;
+                stack.push_back(input.optional
+                                    ? c10::IValue()
+                                    : arguments[gradient.Position(gradient.op->inputs, input.name)]);
+            }
+            AppendAttributes(replay.call, stack);
+            // That key has the reference.
+            replay.binding.handle.callBoxedForDispatchKey(c10::DispatchKey::FuncTorchBatchedDecomposition,
+                                                          stack);
+        }
+        arguments[position] = stack[source.index];
+    }
 }
 
 // A forward that has run.
@@ -188,7 +198,7 @@ struct NormkitBackward : torch::autograd::Function<NormkitBackward> {
             CallGradientOperator(*replay, saved, incoming, computed);
         }
         for (size_t input = 0, next = 0; input < replay->backward.results.size(); ++input) {
-            const auto [kind, index] = replay->backward.results[input];
+            const auto [kind, index, widened] = replay->backward.results[input];
             if (kind == Source::kGradientOfOutput) {
                 results[next] = incoming[replay->NodeOutput(index)];
             } else if (kind == Source::kOutputOfGradientOperator) {
@@ -206,10 +216,11 @@ private:
         const Backward& backward = replay.backward;
         c10::SmallVector<c10::IValue, kMostOperands> arguments(backward.arguments.size());
         for (size_t position = 0, next = 0; position < arguments.size(); ++position) {
-            const auto [kind, index] = backward.arguments[position];
+            const auto [kind, index, widened] = backward.arguments[position];
             if (kind != Source::kNothing) {
-                arguments[position] =
+                const at::Tensor& tensor =
                     kind == Source::kGradientOfOutput ? incoming[replay.NodeOutput(index)] : saved[next];
+                arguments[position] = widened ? tensor.to(at::kFloat) : tensor;
             }
             const Source::Kind kept = replay.whole.arguments[position].kind;
             next += kept == Source::kInput || kept == Source::kOutput ? 1 : 0;
@@ -224,8 +235,8 @@ private:
         if (plain && TryToRun(*replay.binding.gradient, arguments, Entry::kForSomeOutputs, tensors)) {
             return;
         }
-        if (differentiated && backward.statisticsAxes > 0) {
-            RecomputeStatistics(backward, arguments);
+        if (differentiated) {
+            RefreshStatistics(replay, arguments);
         }
         torch::jit::Stack stack(arguments.begin(), arguments.end());
         replay.binding.gradient->handle.callBoxed(stack);

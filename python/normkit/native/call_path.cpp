@@ -37,8 +37,9 @@ public:
             }
         }
         c10::SmallVector<double, kMostOperands> attributes;
-        for (const AttributeValue& attribute : call.attributes) {
-            attributes.push_back(std::visit(AsNumber(), attribute));
+        for (size_t index = 0; index < call.attributes.size(); ++index) {
+            attributes.push_back(
+                std::visit(AsNumber{call.op->attributes[index].choices}, call.attributes[index]));
         }
         return kernel_(operands.data(), attributes.data(), at::get_num_threads()) == 0;
     }
@@ -49,15 +50,22 @@ private:
         double operator()(const T& value) const {
             if constexpr (std::is_arithmetic_v<T>) {
                 return static_cast<double>(value);
+            } else if constexpr (std::is_same_v<T, std::string_view>) {
+                return static_cast<double>(std::find(choices.begin(), choices.end(), value) -
+                                           choices.begin());
             }
             return 0;
         }
+
+        const std::vector<std::string_view>& choices;
     };
 
     static void Describe(const at::Tensor& tensor, NkCpuTensor& operand) {
         const at::ScalarType type = tensor.scalar_type();
         operand.data = const_cast<void*>(tensor.const_data_ptr());
-        operand.dtype = type == at::kFloat ? kNkFloat32 : type == at::kHalf ? kNkFloat16 : kNkBfloat16;
+        constexpr at::ScalarType kByCode[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kLong};
+        operand.dtype =
+            static_cast<int32_t>(std::find(std::begin(kByCode), std::end(kByCode), type) - kByCode);
         operand.rank = static_cast<int32_t>(tensor.dim());
         std::copy_n(tensor.sizes().data(), operand.rank, operand.sizes);
         std::copy_n(tensor.strides().data(), operand.rank, operand.strides);
@@ -95,8 +103,8 @@ bool LaunchAndRecord(const Launcher& launcher, const Checked& checked, Flags nee
     const at::Device device = tensors.front().device();
     for (const Operand& output : checked.call.outputs) {
         const c10::IntArrayRef sizes(output.sizes.data(), output.sizes.size());
-        tensors.push_back(skipsEmpty && sizes.front() == 0 ? at::Tensor()
-                                                           : Allocate(sizes, output.dtype, device));
+        tensors.push_back(skipsEmpty && sizes.equals({0}) ? at::Tensor()
+                                                          : Allocate(sizes, output.dtype, device));
     }
     if (!launcher.Launch(checked.call, tensors)) {
         return false;

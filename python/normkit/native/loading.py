@@ -8,33 +8,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn import npu
 from normkit.backend import CHOSEN_BACKEND
 from normkit.cpu import library as cpu_library
+from normkit.declarations import DECLARATIONS
 from normkit.native import PAUSES, SHORTCUTS
 from normkit.native.build import CompileFailed
-from normkit.ops import OPERATORS
-from normkit.ops.row_maths import statistics_for_backward
 
 # In the order of AclnnFunctions in npu_launch.cpp.
 _HANDLE_FUNCTIONS = [
     f"acl{verb}{kind}" for verb in ("Create", "Destroy") for kind in ("Tensor", "BoolArray", "IntArray")
 ]
-
-# What the autograd node calls for a second derivative.
-_LIBRARY: Any = torch.library.Library("normkit_native", "DEF")  # type: ignore[no-untyped-call]
-_LIBRARY.define(
-    "statistics_for_backward(Tensor x, Tensor rstd, Tensor? mean, float epsilon, int axes) "
-    "-> (Tensor, Tensor?)"
-)
-_LIBRARY.impl(
-    "statistics_for_backward",
-    hidden_from_dynamo(lambda *args: statistics_for_backward(*args)),
-    "CompositeImplicitAutograd",
-)
 
 
 def _open(path: Path) -> ctypes.PyDLL:
@@ -50,7 +34,7 @@ def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
     """The call path, and its record of each operator by type."""
     library = _open(path)
     library.NkBind.restype = library.NkCpuLauncher.restype = c_void_p
-    names = {operator.op_type: operator.name for operator in OPERATORS}
+    names = {op_type: declaration.name for op_type, declaration in DECLARATIONS.items()}
     bindings = {
         op_type: c_void_p(library.NkBind(f"normkit::{names[op_type]}".encode(), op_type.encode()))
         for op_type in names

@@ -6,7 +6,6 @@ from torch import Tensor
 from normkit.functional import arguments
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.ops import checks
-from normkit.ops.row_norm import NORMS
 
 
 class AdaLayerNorm(torch.nn.Module):
@@ -37,8 +36,8 @@ class AdaLayerNorm(torch.nn.Module):
         if hidden_size < 0:
             raise ValueError(f"hidden_size must not be negative, got {hidden_size}")
         arguments.check_type("eps", eps, float)
-        checks.check_epsilon("eps", eps)
-        checks.check_choice("norm", norm, NORMS)
+        checks.check_number("eps", eps)
+        checks.check_choice("norm", norm, arguments.NORMS)
         self.hidden_size = hidden_size
         self.eps = eps
         self.elementwise_affine = elementwise_affine

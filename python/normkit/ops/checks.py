@@ -1,11 +1,13 @@
 """Argument checks and dtype rules that the operators share."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from normkit._torch_internals import holds, surely, transforms_active
+from normkit._torch_internals import holds, transforms_active
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_RANK = 8
@@ -16,19 +18,24 @@ def check_float_dtype(name: str, dtype: object) -> None:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {dtype}")
 
 
-def check_floats(**tensors: Tensor | None) -> None:
-    """Every tensor that is given is dense, has a supported dtype and lies on the first one's device."""
+def check_tensors(tensors: Mapping[str, Tensor | None], integers: Container[str] = ()) -> None:
+    """Each that is given is dense and lies on the first one's device. All but the integers are floats."""
     device = None
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        check_float_dtype(name, tensor.dtype)
+        if name not in integers:
+            check_float_dtype(name, tensor.dtype)
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} must have the layout torch.strided, got {tensor.layout}")
         if device is None:
             device = tensor.device
         elif tensor.device != device:
             raise ValueError(f"{name} must be on {device} like {next(iter(tensors))}, got {tensor.device}")
+
+
+def check_floats(**tensors: Tensor | None) -> None:
+    check_tensors(tensors)
 
 
 def check_storage(**tensors: Tensor | None) -> None:
@@ -74,40 +81,16 @@ def same_sizes(shape: Sequence[int], other: Sequence[int]) -> bool:
     return len(shape) == len(other) and all(holds(a == b) for a, b in zip(shape, other, strict=True))
 
 
-def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
-    """Whether the two have one rank, and each size is the full one or 1."""
-    return len(shape) == len(full) and all(
-        surely(a == 1) or holds(a == b) for a, b in zip(shape, full, strict=True)
-    )
-
-
-def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int], source: str) -> None:
+def check_shape(name: str, tensor: Any, shape: Sequence[int], source: str) -> None:
     """The tensor, if given, has the shape that the argument named ``source`` implies."""
     if tensor is not None and not same_sizes(tensor.shape, shape):
         raise ValueError(f"{name} must be {list(shape)} to match {source}, got {list(tensor.shape)}")
 
 
-def check_alike(**tensors: Tensor) -> None:
-    """All have the first one's shape and dtype."""
-    (source, first), *others = tensors.items()
-    for name, tensor in others:
-        check_shape(name, tensor, first.shape, source)
-        check_dtype(name, tensor, first.dtype)
-
-
-def check_statistics(shape: Sequence[int], rstd: Tensor | None, mean: Tensor | None) -> None:
-    """What a forward saved for a gradient operator that has been given x."""
-    if rstd is None:
-        raise ValueError("rstd must be given with x, got None")
-    for name, statistic in (("rstd", rstd), ("mean", mean)):
-        check_shape(name, statistic, shape, "x")
-        check_dtype(name, statistic, torch.float32, torch.float64)
-
-
 def check_absent(when: str, **arguments: object) -> None:
     for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} must be None {when}")
+        if value is not None and value is not False:
+            raise ValueError(f"{name} must be {False if value is True else None} {when}")
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -115,9 +98,10 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_epsilon(name: str, value: float) -> None:
-    if not 0 <= value < float("inf"):
-        raise ValueError(f"{name} must be finite and not negative, got {value}")
+def check_number(name: str, value: float, bound: str = "finite and not negative") -> None:
+    in_range = value > -math.inf if bound == "finite" else value > 0 if "positive" in bound else value >= 0
+    if not (in_range and value < math.inf):
+        raise ValueError(f"{name} must be {bound}, got {value}")
 
 
 def wrap_axis(name: str, axis: int, rank: int) -> int:
@@ -137,21 +121,3 @@ def compute_dtype(arguments: Iterable[object]) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(compute_dtype([tensor]))
-
-
-def dense_like(tensor: Tensor, dtype: torch.dtype | None = None, wanted: bool = True) -> Tensor:
-    """An uninitialised contiguous tensor of the same shape, or [0] if it is not wanted."""
-    # torch_npu's empty_like keeps a private format, which no kernel here can write.
-    return tensor.new_empty(tensor.shape if wanted else 0, dtype=dtype)
-
-
-def gradient_like(operand: Tensor | None, wanted: bool, sibling: Tensor) -> Tensor:
-    """An uninitialised gradient: [0] if it is not wanted, and float32 [0] for an absent operand."""
-    return sibling.new_empty(0, dtype=torch.float32) if operand is None else dense_like(operand, None, wanted)
-
-
-def gradient_of_unseen(
-    shape: Sequence[int], dtype: torch.dtype | None, wanted: bool, sibling: Tensor
-) -> Tensor:
-    """The same for an operand that a gradient operator is not given. Without a dtype it is absent."""
-    return sibling.new_empty(shape if wanted and dtype is not None else 0, dtype=dtype or torch.float32)

@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from normkit.ops.checks import check_storage
-
 
 def row_mean(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True) / max(values.shape[-1], 1)
@@ -44,17 +42,3 @@ def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None = None) ->
     if weight is not None:
         values = values * weight.to(values.dtype)
     return values if bias is None else values + bias.to(values.dtype)
-
-
-def statistics_for_backward(
-    x: Tensor, rstd: Tensor, mean: Tensor | None, epsilon: float, axes: int = 1
-) -> tuple[Tensor, Tensor | None]:
-    """The saved rstd and mean of x's last ``axes`` axes.
-
-    Those are constants. A second derivative must see how they depend on x, so it gets them afresh.
-    """
-    if not torch.is_grad_enabled():
-        return rstd, mean
-    check_storage(x=x)
-    _, mean, fresh = normalise(x.to(rstd.dtype).flatten(-axes), epsilon, centred=mean is not None)
-    return fresh.reshape(rstd.shape), None if mean is None else mean.reshape(rstd.shape)

@@ -1,18 +1,18 @@
-"""NkSoftmaxV2 and NkLogSoftmaxV2, and three gradient operators, each of which takes its forward's output."""
+"""The maths of the softmax family, and the kernels of PyTorch's that serve it on the CPU."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from normkit._torch_internals import log_softmax_backward, softmax_backward
-from normkit.ops import checks
+from normkit.declarations import softmax as declared
 from normkit.ops.checks import widened
-from normkit.ops.operator import Derivative, Operator, Outputs, Results
-from normkit.ops.registration import register
+from normkit.ops.operator import Operator, Outputs, Results
 
 _BLOCK_FOR_EACH_THREAD = 1 << 17
 _LEAST_COLUMNS = 256
@@ -23,17 +23,6 @@ def _axis(axes: Sequence[int]) -> int:
     return axes[0] if axes else -1
 
 
-def _allocate(axes_name: str, axes: Sequence[int], dtype: torch.dtype | None, **tensors: Tensor) -> Outputs:
-    """The tensors have one shape and one dtype, and ``axes`` names one of their axes."""
-    first_name, first = next(iter(tensors.items()))
-    checks.check_rank(first_name, first, 1)
-    checks.check_alike(**tensors)
-    if len(axes) > 1:
-        raise ValueError(f"{axes_name} must hold one axis, got {list(axes)}")
-    checks.wrap_axis(axes_name, _axis(axes), first.dim())
-    return (checks.dense_like(first, dtype),)
-
-
 def rounds_early(function: object, x: Tensor, axis: int) -> bool:
     """Whether this CPU kernel of PyTorch's rounds intermediate values to x's 16 bits.
 
@@ -42,9 +31,10 @@ def rounds_early(function: object, x: Tensor, axis: int) -> bool:
     return x.element_size() == 2 and (axis in (-1, x.dim() - 1)) == (function is torch.log_softmax)
 
 
-def _on_cpu(function: Callable[..., Tensor], x: Tensor, axis: int, out: Tensor) -> None:
+def _on_cpu(function: Callable[..., Tensor], call: Any, outputs: Outputs) -> None:
     """Runs PyTorch's kernel; if need be in float32, on blocks that stay in the cache."""
-    axis %= x.dim()
+    x, (out,) = call[0], outputs
+    axis = _axis(call.axes) % x.dim()
     if x.dtype == out.dtype and not rounds_early(function, x, axis):
         function(x, axis, out=out)
         return
@@ -57,114 +47,46 @@ def _on_cpu(function: Callable[..., Tensor], x: Tensor, axis: int, out: Tensor) 
         out[part] = function(x[part].float(), 1)
 
 
-class SoftmaxV2(NamedTuple):
-    x: Tensor
-    axes: Sequence[int] = (-1,)
-    half_to_float: bool = False
-
-    def allocate(self) -> Outputs:
-        widens = self.half_to_float and self.x.dtype == torch.float16
-        return _allocate("axes", self.axes, torch.float32 if widens else None, x=self.x)
-
-    def reference(self) -> Results:
-        return (widened(self.x).softmax(_axis(self.axes)),)
-
-    def on_cpu(self, outputs: Outputs) -> None:
-        _on_cpu(torch.softmax, self.x, _axis(self.axes), outputs[0])
+def _softmax(call: Any) -> Results:
+    return (widened(call.x).softmax(_axis(call.axes)),)
 
 
-class SoftmaxGrad(NamedTuple):
-    softmax: Tensor
-    grad_softmax: Tensor
-    axes: Sequence[int] = (-1,)
-
-    def allocate(self) -> Outputs:
-        return _allocate("axes", self.axes, None, softmax=self.softmax, grad_softmax=self.grad_softmax)
-
-    def reference(self) -> Results:
-        softmax, grad = widened(self.softmax), widened(self.grad_softmax)
-        return (softmax * (grad - (grad * softmax).sum(_axis(self.axes), keepdim=True)),)
-
-    def on_cpu(self, outputs: Outputs) -> None:
-        y = self.softmax
-        softmax_backward(self.grad_softmax, y, _axis(self.axes), y.dtype, grad_input=outputs[0])
+def _softmax_grad(call: Any) -> Results:
+    softmax, grad = widened(call.softmax), widened(call.grad_softmax)
+    return (softmax * (grad - (grad * softmax).sum(_axis(call.axes), keepdim=True)),)
 
 
-class LogSoftmaxV2(NamedTuple):
-    logits: Tensor
-    axes: Sequence[int] = (-1,)
-
-    def allocate(self) -> Outputs:
-        return _allocate("axes", self.axes, None, logits=self.logits)
-
-    def reference(self) -> Results:
-        return (widened(self.logits).log_softmax(_axis(self.axes)),)
-
-    def on_cpu(self, outputs: Outputs) -> None:
-        _on_cpu(torch.log_softmax, self.logits, _axis(self.axes), outputs[0])
+def _log_softmax(call: Any) -> Results:
+    return (widened(call.logits).log_softmax(_axis(call.axes)),)
 
 
-class LogSoftmaxGrad(NamedTuple):
-    grad: Tensor
-    x: Tensor
-    axis: Sequence[int] = (-1,)
-
-    def allocate(self) -> Outputs:
-        return _allocate("axis", self.axis, None, grad=self.grad, x=self.x)
-
-    def reference(self) -> Results:
-        grad = widened(self.grad)
-        return (grad - widened(self.x).exp() * grad.sum(_axis(self.axis), keepdim=True),)
-
-    def on_cpu(self, outputs: Outputs) -> None:
-        log_softmax_backward(self.grad, self.x, _axis(self.axis), self.x.dtype, out=outputs[0])
+def _log_softmax_grad(call: Any) -> Results:
+    grad = widened(call.grad)
+    return (grad - widened(call.x).exp() * grad.sum(_axis(call.axis), keepdim=True),)
 
 
-class ConfusionSoftmaxGrad(NamedTuple):
-    grad: Tensor
-    x: Tensor
-
-    def allocate(self) -> Outputs:
-        grad, x = self
-        checks.check_dtype("x", x, grad.dtype)
-        checks.check_rank("grad", grad, 1)
-        checks.check_rank("x", x, 1)
-        try:
-            shape = torch.broadcast_shapes(grad.shape, x.shape)  # type: ignore[no-untyped-call]
-        except RuntimeError:
-            raise ValueError(f"x must broadcast with grad {list(grad.shape)}, got {list(x.shape)}") from None
-        return (grad.new_empty(shape),)
-
-    def reference(self) -> Results:
-        grad = widened(self.grad)
-        weighted = grad * widened(self.x)
-        return (grad.expand_as(weighted) - weighted.sum(-1, keepdim=True),)
+def _confusion_softmax_grad(call: Any) -> Results:
+    grad = widened(call.grad)
+    weighted = grad * widened(call.x)
+    return (grad.expand_as(weighted) - weighted.sum(-1, keepdim=True),)
 
 
-def _save(ctx: Any, call: SoftmaxV2 | LogSoftmaxV2, outputs: Outputs) -> None:
-    ctx.axes = call.axes
-    ctx.save_for_backward(*outputs)
+def _softmax_grad_on_cpu(call: Any, outputs: Outputs) -> None:
+    y = call.softmax
+    softmax_backward(call.grad_softmax, y, _axis(call.axes), y.dtype, grad_input=outputs[0])
 
 
-def _softmax_backward(ctx: Any, dy: Tensor) -> Results:
-    # After half_to_float this is float32, and autograd rounds it to x's dtype.
-    return SOFTMAX_GRAD(*ctx.saved_tensors, dy, ctx.axes)
+def _log_softmax_grad_on_cpu(call: Any, outputs: Outputs) -> None:
+    log_softmax_backward(call.grad, call.x, _axis(call.axis), call.x.dtype, out=outputs[0])
 
 
-def _log_softmax_backward(ctx: Any, dy: Tensor) -> Results:
-    return LOG_SOFTMAX_GRAD(dy, *ctx.saved_tensors, ctx.axes)
+# Before 2.7, PyTorch's CPU gradients round their sums to 16 bits, and miss the accuracy rule.
+_ACCURATE = torch.__version__ >= "2.7"
 
-
-def _register(name: str, arguments: Any, result: str, backward: Any = None) -> Operator:
-    derivative = backward and Derivative(_save, backward)
-    is_gradient = backward is None
-    # Before 2.7, PyTorch's CPU gradients round their sums to 16 bits, and miss the accuracy rule.
-    cpu = None if is_gradient and torch.__version__ < "2.7" else getattr(arguments, "on_cpu", None)
-    return register(Operator(name, arguments, (result,), derivative, cpu=cpu))
-
-
-SOFTMAX_V2 = _register("softmax_v2", SoftmaxV2, "y", _softmax_backward)
-SOFTMAX_GRAD = _register("softmax_grad", SoftmaxGrad, "grad_x")
-LOG_SOFTMAX_V2 = _register("log_softmax_v2", LogSoftmaxV2, "logsoftmax", _log_softmax_backward)
-LOG_SOFTMAX_GRAD = _register("log_softmax_grad", LogSoftmaxGrad, "y")
-CONFUSION_SOFTMAX_GRAD = _register("confusion_softmax_grad", ConfusionSoftmaxGrad, "y")
+SOFTMAX_V2 = Operator(declared.SOFTMAX_V2, _softmax, partial(_on_cpu, torch.softmax))
+SOFTMAX_GRAD = Operator(declared.SOFTMAX_GRAD, _softmax_grad, _softmax_grad_on_cpu if _ACCURATE else None)
+LOG_SOFTMAX_V2 = Operator(declared.LOG_SOFTMAX_V2, _log_softmax, partial(_on_cpu, torch.log_softmax))
+LOG_SOFTMAX_GRAD = Operator(
+    declared.LOG_SOFTMAX_GRAD, _log_softmax_grad, _log_softmax_grad_on_cpu if _ACCURATE else None
+)
+CONFUSION_SOFTMAX_GRAD = Operator(declared.CONFUSION_SOFTMAX_GRAD, _confusion_softmax_grad)

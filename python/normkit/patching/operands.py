@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._torch_internals import surely
-from normkit.ops.row_norm import MAX_ROW_RANK
+from normkit.declarations.row_norm import MAX_ROW_RANK
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ORDINARY = (Tensor, nn.Parameter)

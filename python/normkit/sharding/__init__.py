@@ -4,10 +4,8 @@ DTensor uses these rules with no call from the user.
 """
 
 from normkit.sharding import autoload
+from normkit.sharding.propagation import REPLICATED, Sharding, TensorSpec
 from normkit.sharding.rules import (
-    REPLICATED,
-    Sharding,
-    TensorSpec,
     ada_layer_norm,
     ada_layer_norm_grad,
     ada_layer_norm_reverse,

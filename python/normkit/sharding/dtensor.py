@@ -4,8 +4,7 @@ DTensor may split one axis over several mesh dimensions, which a mapping cannot 
 dimension to another, so each is ruled on as a mesh of its own.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,64 +12,9 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from normkit._torch_internals import dtensor_internals
 from normkit.ops import OPERATORS, Operator
-from normkit.sharding import rules
-from normkit.sharding.rules import REPLICATED, Sharding, TensorSpec, only
+from normkit.sharding.propagation import REPLICATED, TensorSpec, shard
 
 _DTENSOR = dtensor_internals()
-
-
-def _by_name(rule: Callable[..., Sharding], call: Any, **others: Any) -> Sharding:
-    """A rule's parameters are named as its operator's arguments are."""
-    known = call._asdict() | others
-    return rule(**{name: known[name] for name in inspect.signature(rule).parameters})
-
-
-def _row_norm_grad(call: Any) -> Sharding:
-    exists = True, call.y_dtype is not None, True, True, call.shift_dtype is not None, True, True
-    return only(exists, _by_name(rules.row_norm_grad, call))
-
-
-def _norm_rope(call: Any) -> Sharding:
-    return only((True, call.norm == "layer", call.norm != "none"), _by_name(rules.norm_rope, call))
-
-
-def _norm_rope_grad(call: Any) -> Sharding:
-    return only((True, True, call.bias_dtype is not None), _by_name(rules.norm_rope_grad, call))
-
-
-def _ada_layer_norm(call: Any) -> Sharding:
-    return only((True, call.norm == "layer", True), _by_name(rules.ada_layer_norm, call))
-
-
-def _layer_norm_grad(call: Any) -> Sharding:
-    beta = rules.whole(call.x.shape[call.begin_params_axis :])
-    inputs, outputs = _by_name(rules.layer_norm_grad, call, variance=call[2], beta=beta)
-    return Sharding(inputs[:-1], outputs)
-
-
-def _gradient_first(call: Any) -> Sharding:
-    inputs, outputs = rules.softmax_grad(call.x, call.grad, *getattr(call, "axis", ()))
-    return Sharding(inputs[::-1], outputs)
-
-
-# Each takes a call with a TensorSpec for each tensor. None is an output of shape [0].
-OP_RULES: dict[str, Callable[[Any], Sharding]] = {
-    "row_norm": partial(_by_name, rules.row_norm),
-    "row_norm_grad": _row_norm_grad,
-    "norm_rope": _norm_rope,
-    "norm_rope_grad": _norm_rope_grad,
-    "ada_layer_norm": _ada_layer_norm,
-    "ada_layer_norm_grad": partial(_by_name, rules.ada_layer_norm_grad),
-    "layer_norm": partial(_by_name, rules.layer_norm),
-    "layer_norm_v3": partial(_by_name, rules.layer_norm),
-    "layer_norm_grad": _layer_norm_grad,
-    "layer_norm_grad_v3": _layer_norm_grad,
-    "softmax_v2": lambda call: rules.softmax(call.x, *call.axes),
-    "log_softmax_v2": lambda call: rules.softmax(call.logits, *call.axes),
-    "softmax_grad": lambda call: rules.softmax_grad(call.softmax, call.grad_softmax, *call.axes),
-    "log_softmax_grad": _gradient_first,
-    "confusion_softmax_grad": _gradient_first,
-}
 
 
 def _on_mesh_dim(spec: Any, mesh_dim: int) -> TensorSpec:
@@ -94,9 +38,7 @@ def _placement(spec: TensorSpec | None, split_like: Any) -> Placement:
 def _rule_on(operator: Operator, args: Sequence[Any], mesh_dim: int) -> list[Placement]:
     """The placement of each input that is given, then of each output."""
     seen = [_on_mesh_dim(arg, mesh_dim) if isinstance(arg, _DTENSOR.Spec) else arg for arg in args]
-    call = operator.arguments(*seen)
-    sharding = OP_RULES[operator.name](call)
-    inputs, outputs = only(call.output_mask, sharding) if "output_mask" in operator.types else sharding
+    inputs, outputs = shard(operator.declaration, dict(zip(operator.names, seen, strict=False)))
     given = [(arg, old, new) for arg, old, new in zip(args, seen, inputs, strict=False) if new is not None]
     # A split may be strided, as after a reshape. All must then be cut as an input that keeps its split is.
     kept = (arg.placements[mesh_dim] for arg, old, new in given if 0 in new.mapping and old == new)
@@ -127,7 +69,7 @@ def _strategy(operator: Operator, schema: Any) -> Any:
 
 def register_strategies() -> None:
     for operator in OPERATORS:
-        if operator.name in OP_RULES:
+        if operator.declaration.unsplit:
             # Decisions are cached by every argument: it matters which tensors are absent, and the masks do.
             cache_key = _DTENSOR.RuntimeSchemaInfo(static_argnum=0)
             _DTENSOR.register_op_strategy(operator.overload, partial(_strategy, operator), cache_key)

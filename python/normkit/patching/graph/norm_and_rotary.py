@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from normkit._torch_internals import set_traced_value, surely, traced_value
-from normkit.ops.norm_rope import MAX_HEAD
+from normkit.declarations.norm_rope import MAX_HEAD
 from normkit.patching.graph.effects import narrowest
 from normkit.patching.graph.nodes import arguments, is_reshape, operation, permutation, same_shape, unwidened
 from normkit.patching.graph.rewrite import MODULES, Rewrite

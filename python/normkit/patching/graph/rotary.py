@@ -15,8 +15,8 @@ from normkit._torch_internals import (
     traced_tensor,
     traced_value,
 )
-from normkit.ops.norm_rope import MAX_HEAD
-from normkit.ops.row_norm import MAX_ROW_RANK
+from normkit.declarations.norm_rope import MAX_HEAD
+from normkit.declarations.row_norm import MAX_ROW_RANK
 from normkit.patching.graph.nodes import (
     arguments,
     cast_source,

@@ -1,17 +1,13 @@
 """The table of cases that `normkit verify`, `bench` and `profile` read."""
 
 from collections.abc import Sequence
+from importlib import import_module
 
-from normkit.tools.cases import ada_layer_norm, layer_norm, norm_rope, row_norm, softmax, sync_batch_norm
+from normkit.declarations import FAMILIES
 from normkit.tools.cases.case import DTYPES, Case, unavoidable_bytes
 
-CASES: tuple[Case, ...] = (
-    *row_norm.CASES,
-    *norm_rope.CASES,
-    *ada_layer_norm.CASES,
-    *layer_norm.CASES,
-    *sync_batch_norm.CASES,
-    *softmax.CASES,
+CASES: tuple[Case, ...] = tuple(
+    case for family in FAMILIES for case in import_module(f"{__name__}.{family}").CASES
 )
 # The public functions that have no operator of their own name.
 _RUNS_AS = {

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from normkit.accuracy import Error, measure_error
+from normkit.declarations.row_norm import MAX_ROW_RANK
 from normkit.ops import Operator
 from normkit.ops.operator import Outputs
-from normkit.ops.row_norm import MAX_ROW_RANK
 
 Args = tuple[Any, ...]
 Shape = tuple[int, ...]
@@ -109,7 +109,7 @@ class Case:
     def trained(self, args: Args) -> Args:
         """The arguments, with a leaf for each tensor that the step trains."""
         constants = self.step.constants if self.step else ()
-        named = zip(self.operator.types, args, strict=True)
+        named = zip(self.operator.names, args, strict=True)
         return tuple(
             as_leaf(a) if isinstance(a, Tensor) and name not in constants else a for name, a in named
         )
@@ -121,7 +121,7 @@ class Case:
         eager = self._as_oracle(step.eager, results)
         names = ["out", "total"][: len(grads)]
         names += [
-            f"{name}.grad" for name, arg in zip(self.operator.types, args, strict=True) if _is_leaf(arg)
+            f"{name}.grad" for name, arg in zip(self.operator.names, args, strict=True) if _is_leaf(arg)
         ]
         return judge(
             names,

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.declarations.norm_rope import MAX_HEAD
 from normkit.functional.norm_rope import norm_rope
-from normkit.ops.norm_rope import MAX_HEAD, NORM_ROPE, NORM_ROPE_GRAD, NormRope, NormRopeGrad
+from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.tools.cases import ada_layer_norm as ada
 from normkit.tools.cases.ada_layer_norm import EPSILON
 from normkit.tools.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
@@ -16,7 +17,7 @@ from normkit.tools.cases.case import Args, Case, PeerRun, Sampler, Shape, Step, 
 
 def eager(*args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """norm_rope's results as a model computes them without normkit."""
-    call = NormRope(*args)
+    call = NORM_ROPE.arguments(*args)
     x, mean, rstd = call.x, None, None
     if call.norm != "none":
         rows = x.flatten(-2) if call.across_heads else x
@@ -55,7 +56,7 @@ class Site:
     """Whether they have an entry for each pair, in turns with the other table's."""
     table_dtype: torch.dtype | None = torch.float32
 
-    def forward_args(self, sampler: Sampler) -> NormRope:
+    def forward_args(self, sampler: Sampler) -> Any:
         *leading, head = (1, *sampler.shape)[-max(len(sampler.shape), 2) :]
         shape = (*leading, head // 128, 128) if head > MAX_HEAD else (*leading, head + head % 2)
         x = sampler.activation(shape, self.layout)
@@ -76,7 +77,7 @@ class Site:
         weight = sampler.normal(parameters, mean=1.0, std=0.3) if self.norm != "none" else None
         bias = sampler.normal(parameters, std=0.3) if self.norm == "layer" else None
         rotary_dim = width if width < head else -1
-        return NormRope(
+        return NORM_ROPE.arguments(
             x, cos, sin, weight, bias, EPSILON, self.norm, self.interleaved, rotary_dim, self.across_heads
         )
 
@@ -99,7 +100,7 @@ class Site:
 
 
 def _backward_peer(*args: Any) -> PeerRun:
-    call = NormRopeGrad(*args)
+    call = NORM_ROPE_GRAD.arguments(*args)
     x = as_leaf(torch.zeros_like(call.grad) if call.x is None else call.x)
     weight = None if call.weight is None else as_leaf(call.weight)
     width = x.shape[-1] * (x.shape[-2] if call.across_heads else 1)
@@ -110,7 +111,7 @@ def _backward_peer(*args: Any) -> PeerRun:
 
 
 def _fused_step(*args: Any) -> Tensor:
-    call = NormRope(*args)
+    call = NORM_ROPE.arguments(*args)
     return norm_rope(
         *args[:6],
         norm=None if call.norm == "none" else call.norm,
@@ -126,7 +127,7 @@ def _eager_step(*args: Any) -> Tensor:
 
 def _npu_step(*args: Any) -> Any:
     """The fastest pair that torch_npu has. It rounds the tables to x's dtype, so it is less accurate."""
-    call = NormRope(*args)
+    call = NORM_ROPE.arguments(*args)
     rows = call.x.flatten(-2) if call.across_heads else call.x
     heads = torch.ops.npu.npu_rms_norm(rows, call.weight, call.epsilon)[0].view(call.x.shape)
     return torch.ops.npu.npu_rotary_mul(

@@ -10,7 +10,8 @@ from torch import Tensor
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
-from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD, RowNorm, RowNormGrad, shared_axes
+from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
+from normkit.ops.rules import Operand, shared_along
 from normkit.tools.cases import ada_layer_norm as ada
 from normkit.tools.cases.ada_layer_norm import EPSILON, MODEL_SHAPES, OTHER_SHAPES
 from normkit.tools.cases.case import Case, PeerRun, Sampler, Shape, Step, as_leaf, gradients
@@ -22,7 +23,7 @@ BLOCK_SHAPES = tuple(MODEL_SHAPES[name] for name in ("Flux", "DiT", "SD3", "Wan"
 
 def eager(*args: Any, stored: Tensor | None = None) -> tuple[Tensor | None, ...]:
     """row_norm's results as a model computes them without normkit. ``stored`` is total as it was rounded."""
-    call = RowNorm(*args)
+    call = ROW_NORM.arguments(*args)
     rows, total = call.x, None
     if call.y is not None:
         rows = total = _residual(call.x, call.y, call.gate)
@@ -74,9 +75,9 @@ class Site:
         # Models cut these out of one projection, so they are not contiguous.
         return sampler.normal((*shape, 2 * width), self.modulation_dtype, std=0.5)[..., width:]
 
-    def forward_args(self, sampler: Sampler) -> RowNorm:
+    def forward_args(self, sampler: Sampler) -> Any:
         x = sampler.activation(sampler.shape, self.layout, self.x_dtype)
-        return RowNorm(
+        return ROW_NORM.arguments(
             x,
             sampler.normal(x.shape) if self.residual else None,
             self._modulation(sampler, x, self.gate),
@@ -90,14 +91,14 @@ class Site:
             out_dtype=self.x_dtype and sampler.dtype,
         )
 
-    def backward_args(self, sampler: Sampler) -> RowNormGrad:
+    def backward_args(self, sampler: Sampler) -> Any:
         """What autograd asks for when every operand is trained."""
         x, y, gate, scale, shift, weight, bias, *_ = self.forward_args(sampler)
         normalises = self.norm != "none"
         rstd, mean = ada.statistics(x, self.norm) if normalises else (None, None)
         want_y = y is not None and (gate is not None or y.dtype != x.dtype)
         mask = [normalises, want_y, True, True, self.shift != "like x", True, True]
-        return RowNormGrad(
+        return ROW_NORM_GRAD.arguments(
             sampler.normal(x.shape),
             grad_total=sampler.normal(x.shape, x.dtype) if self.residual and normalises else None,
             x=x if normalises else None,
@@ -109,7 +110,7 @@ class Site:
             weight=weight,
             bias=bias,
             scale_offset=self.scale_offset,
-            shift_shared_axes=[] if shift is None else shared_axes(shift),
+            shift_shared_axes=[] if shift is None else [a for a in range(x.dim() - 1) if shift.shape[a] == 1],
             shift_dtype=None if shift is None else shift.dtype,
             y_dtype=None if y is None else y.dtype,
             output_mask=mask,
@@ -117,14 +118,16 @@ class Site:
 
 
 def _backward_peer(*args: Any) -> PeerRun:
-    call = RowNormGrad(*args)
+    call = ROW_NORM_GRAD.arguments(*args)
     grad, (want_x, want_y, want_gate, *want_others) = call.grad, call.output_mask
     gate, scale, weight, bias = (t if t is None else as_leaf(t) for t in (call.gate, *call[7:10]))
     through_norm: PeerRun = lambda: [grad, None, None, None, None]  # noqa: E731
     if call.x is not None:
         x, shift = (
             as_leaf(call.x),
-            None if call.shift_dtype is None else as_leaf(grad.new_zeros(call.shift_shape())),
+            None
+            if call.shift_dtype is None
+            else as_leaf(grad.new_zeros(shared_along(Operand("grad", grad.shape), call.shift_shared_axes))),
         )
         norm = "rms" if call.mean is None else "layer"
         out: Any = eager(
@@ -145,7 +148,7 @@ def _backward_peer(*args: Any) -> PeerRun:
 
 
 def _fused_step(*args: Any) -> Tensor | tuple[Tensor, Tensor]:
-    call = RowNorm(*args)
+    call = ROW_NORM.arguments(*args)
     options: dict[str, Any] = {
         "norm": call.norm,
         "scale_offset": call.scale_offset,
@@ -161,7 +164,7 @@ def _fused_step(*args: Any) -> Tensor | tuple[Tensor, Tensor]:
 
 
 def _eager_step(*args: Any, stored: Tensor | None = None) -> Any:
-    call = RowNorm(*args)
+    call = ROW_NORM.arguments(*args)
     if call.y is None and call.scale is None:
         return torch.nn.functional.rms_norm(call.x, call.x.shape[-1:], call.weight, call.epsilon)
     out, total, _, _ = eager(*args, stored=stored)
@@ -169,7 +172,7 @@ def _eager_step(*args: Any, stored: Tensor | None = None) -> Any:
 
 
 def _npu_rms_norm(*args: Any) -> Any:
-    call = RowNorm(*args)
+    call = ROW_NORM.arguments(*args)
     return torch.ops.npu.npu_rms_norm(call.x, call.weight, call.epsilon)[0]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from normkit.ops.sync_batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS
+from normkit.ops.batch_norm import BACKWARD_ELEMT, BACKWARD_REDUCE, GATHER_STATS
 from normkit.tools.cases.case import Args, Case, Sampler, Shape
 
 MOMENTUM = 0.1

@@ -1,0 +1,192 @@
+"""An operator's backward on the Python path: as it is declared, or else through the reference."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from normkit._torch_internals import below_autograd, transforms_active
+from normkit.declarations.form import Backward
+from normkit.ops import checks
+from normkit.ops.inference import Scope, apply, existing_outputs, scope_of
+from normkit.ops.rules import Operand
+
+if TYPE_CHECKING:
+    from normkit.ops.operator import Operator, Outputs
+
+
+class _GradientOf(NamedTuple):
+    output: str
+
+
+class _Widened(NamedTuple):
+    name: str
+
+
+class _HasTangent(Exception):
+    pass
+
+
+class _Kernel(torch.autograd.Function):
+    """A call that records nothing. It still notices a tangent, which nothing else can do for free: a compiled
+    graph enters a level of forward-mode AD without telling Python."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: "Operator", *call: Any) -> "Outputs":
+        with below_autograd():
+            return operator(*call)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise _HasTangent
+
+
+def autograd_kernel(operator: "Operator", by_name: Mapping[str, "Operator"]) -> Callable[..., "Outputs"]:
+    # torch.library.register_autograd would give silent zero tangents under forward-mode AD.
+    ways = operator.declaration.backward
+    inputs = operator.names[: operator.input_count]
+    lacking = [index for index, name in enumerate(inputs) if ways and name not in ways[0].gives]
+
+    def forward(ctx: Any, *call: Any) -> "Outputs":
+        outputs = _Kernel.forward(ctx, operator, *call)
+        ctx.set_materialize_grads(False)
+        ctx.attrs = call[len(inputs) :]
+        ctx.save_for_backward(*(_keep(ctx, operator, call, outputs) if ways else call[: len(inputs)]))
+        return outputs
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        came = {name: grad for name, grad in zip(operator.results, grads, strict=True) if grad is not None}
+        found: dict[str, Tensor | None] = {}
+        if came and ways:
+            found = _declared_backward(ctx, operator, by_name[ways[0].operator.name], came)
+        elif came:
+            found = _backward_of_reference(ctx, operator, came)
+        return tuple(map(found.get, operator.names))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(operator.op_type, (_Kernel,), methods)
+
+    def run(*args: Any) -> "Outputs":
+        call = operator.arguments(*args)
+        if not (transforms_active() or _needs_grad(call[index] for index in lacking)):
+            with suppress(_HasTangent):
+                records = _needs_grad(call[: len(inputs)])
+                return function.apply(*call) if records else _Kernel.apply(operator, *call)  # type: ignore[no-untyped-call,no-any-return]
+        return operator.run_reference(*call)
+
+    return run
+
+
+def _needs_grad(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _needed(ctx: Any, operator: "Operator") -> list[str]:
+    return [name for name, need in zip(operator.names, ctx.needs_input_grad, strict=True) if need]
+
+
+def _lay_out(ctx: Any, operator: "Operator", came: Container[str]) -> tuple[Backward, Scope, dict[str, Any]]:
+    """The way to take, the scope of its rules, and the source of each argument of the gradient."""
+    needed = _needed(ctx, operator)
+
+    def has_come(output: Operand | None) -> bool:
+        return output is not None and output.name in came
+
+    scope = ctx.scope | {
+        "came": has_come,
+        "grad_of": lambda output: _GradientOf(output.name) if has_come(output) else None,
+        "needs": lambda operand: operand is not None and operand.name in needed,
+        "widened": lambda operand: operand and _Widened(operand.name),
+    }
+    way = next(way for way in operator.declaration.backward if apply(way.when, scope))
+    return way, scope, {name: apply(rule, scope) for name, rule in way.arguments.items()}
+
+
+def _keep(ctx: Any, operator: "Operator", call: Sequence[Any], outputs: "Outputs") -> list[Tensor]:
+    values = dict(zip((*operator.names, *operator.results), (*call, *outputs), strict=True))
+    ctx.scope = scope_of(values.items())
+    for name, exists in zip(operator.results, existing_outputs(operator.declaration, ctx.scope), strict=True):
+        if not exists:
+            ctx.scope[name] = None
+    way, _, arguments = _lay_out(ctx, operator, operator.results)
+    # In the order of the native path. A checkpoint pairs saved tensors by it, and may recompute on that path.
+    sources = [arguments.get(each.name) for each in way.operator.inputs]
+    ctx.kept = [source.name for source in sources if isinstance(source, Operand | _Widened)]
+    flowing = [source.output for source in sources if isinstance(source, _GradientOf)]
+    ctx.constants = [name for name in operator.results if name not in flowing]
+    ctx.mark_non_differentiable(*map(values.get, ctx.constants))
+    return [values[name] for name in ctx.kept]
+
+
+def _declared_backward(
+    ctx: Any, operator: "Operator", gradient: "Operator", came: dict[str, Tensor]
+) -> dict[str, Tensor | None]:
+    way, scope, sources = _lay_out(ctx, operator, came)
+    kept = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+    scope |= {name: name for name in gradient.results if name not in scope}
+    results = {name: apply(way.gives[name], scope) for name in _needed(ctx, operator) if name in way.gives}
+
+    def value_of(source: Any) -> Any:
+        if isinstance(source, _GradientOf):
+            return came[source.output]
+        if isinstance(source, _Widened):
+            checks.check_storage(**{source.name: kept[source.name]})
+            return checks.widened(kept[source.name])
+        return kept[source.name] if isinstance(source, Operand) else source
+
+    mask = [name in results.values() for name in gradient.results]
+    computed: dict[str, Tensor] = {}
+    if any(mask):
+        arguments = {name: value_of(source) for name, source in sources.items()}
+        if "output_mask" in gradient.names:
+            arguments["output_mask"] = mask
+        if torch.is_grad_enabled():
+            _refresh_statistics(ctx, operator, sources, arguments)
+        computed = dict(zip(gradient.results, gradient(*gradient.arguments(**arguments)), strict=True))
+    return {
+        name: computed[source] if isinstance(source, str) else value_of(source)
+        for name, source in results.items()
+    }
+
+
+def _refresh_statistics(ctx: Any, operator: "Operator", sources: Scope, arguments: dict[str, Any]) -> None:
+    """The saved statistics are constants, and a second derivative must see how they depend on the data.
+
+    They follow from the forward's required inputs, which the gradient operator takes under the same names.
+    """
+    stale = {
+        name: s.name for name, s in sources.items() if isinstance(s, Operand) and s.name in ctx.constants
+    }
+    if stale:
+        data, *others = (
+            None if each.optional else arguments[each.name] for each in operator.declaration.inputs
+        )
+        if data is not None and checks.compute_dtype(map(arguments.get, stale)) is torch.float64:
+            checks.check_storage(**{operator.names[0]: data})
+            data = data.double()
+        fresh = dict(zip(operator.results, operator.run_reference(data, *others, *ctx.attrs), strict=True))
+        arguments |= {name: fresh[output] for name, output in stale.items()}
+
+
+def _backward_of_reference(
+    ctx: Any, operator: "Operator", came: dict[str, Tensor]
+) -> dict[str, Tensor | None]:
+    needed = _needed(ctx, operator)
+    with torch.enable_grad():
+        # Fresh views: one input may be computed from another, and that path is not this node's.
+        named = zip(operator.names, ctx.saved_tensors, strict=False)
+        inputs = {name: t.view_as(t) if name in needed else t for name, t in named}
+        results = operator.run_reference(*inputs.values(), *ctx.attrs)
+    used = {
+        name: t for name, t in zip(operator.results, results, strict=True) if name in came and t.requires_grad
+    }
+    found = torch.autograd.grad(
+        list(used.values()),
+        [inputs[name] for name in needed],
+        [came[name] for name in used],
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    return dict(zip(needed, found, strict=True))
