@@ -30,7 +30,7 @@ ascsim_library(ascendcl acl/core_limits.cpp acl/devices.cpp acl/hccl.cpp acl/mem
                         acl/stubs.cpp)
 ascsim_library(nnopbase acl/nnopbase.cpp host/acl_meta.cpp)
 target_link_libraries(ascendcl PRIVATE ascsim)
-target_link_libraries(nnopbase PRIVATE ascsim)
+target_link_libraries(nnopbase PRIVATE ascsim ascendcl)
 
 # torch_npu links or opens these too, and looks up a few of libascendcl's functions through them.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")

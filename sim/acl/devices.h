@@ -17,5 +17,6 @@ constexpr aclError kOutOfMemory = 207001;
 
 // Throws if this thread has set none.
 int32_t CurrentDevice();
+int32_t DeviceOf(aclrtStream stream);
 
 }  // namespace ascsim::host

@@ -68,6 +68,10 @@ bool Intercept(aclrtStream handle, Task& task) {
 
 }  // namespace
 
+int32_t ascsim::host::DeviceOf(aclrtStream stream) {
+    return StreamOf(stream).device;
+}
+
 aclError aclrtCreateStream(aclrtStream* stream) {
     return StatusOf([&] { *stream = new Stream{CurrentDevice()}; });
 }

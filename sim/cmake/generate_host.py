@@ -61,7 +61,7 @@ def tiling_source(op_type: str, members: list[tuple[str, str]], defaults: list[t
 
 
 def faults(op: OpDef) -> Iterator[str]:
-    """What would stop CANN's build."""
+    """What would stop CANN's build, or what it would build wrongly."""
     if not op["compute_units"] or not op["outputs"]:
         yield "it needs an output and a call of AICore().AddConfig()"
     for operand in operands(op):
@@ -80,6 +80,8 @@ def faults(op: OpDef) -> Iterator[str]:
             yield f"CANN cannot build an operator with an attribute named {attr['name']}"
         if attr["kind"] not in ATTR_KINDS or (attr["optional"] and attr["default"] is None):
             yield f"the attribute {attr['name']} needs a type, and a default if it is optional"
+        elif attr["default"] == []:
+            yield f"the attribute {attr['name']} has an empty default, of which CANN would read one element"
 
 
 def aclnn_files(op: OpDef) -> dict[str, str]:

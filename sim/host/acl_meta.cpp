@@ -34,7 +34,8 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
                                  format,
                                  offset,
                                  1,
-                                 static_cast<uint8_t*>(tensorData)};
+                                 static_cast<uint8_t*>(tensorData),
+                                 ascsim::host::UsableCores};
     int64_t denseStride = 1;
     for (uint64_t axis = viewDimsNum; axis-- > 0;) {
         tensor->strides[axis] = stride != nullptr ? stride[axis] : denseStride;

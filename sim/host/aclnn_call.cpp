@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <tuple>
 #include <unordered_map>
@@ -116,10 +117,29 @@ void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
     }
 }
 
+uint32_t CoresFor(const aclOpExecutor& call) {
+    for (const Slot& slot : call.slots) {
+        if (slot.tensor && slot.tensor->usableCores != nullptr) {
+            return slot.tensor->usableCores();
+        }
+    }
+    return call.chip->vectorCores;
+}
+
+// CANN's array of no elements has a null address, and it refuses an attribute that has none.
+void RefuseEmptyLists(const OpSchema& schema, const Node& node) {
+    for (size_t index = 0; index < node.attrs.size(); ++index) {
+        if (node.attrs[index].IsList() && node.attrs[index].Bytes().empty()) {
+            throw Failure(kInnerNull, schema.type + ": the attribute " + schema.attrs[index].name +
+                                          " is an empty list, which CANN cannot pass");
+        }
+    }
+}
+
 // All that tiling can see of a call.
-std::string KeyOf(const OpRecord& op, const Node& node, const ChipInfo& chip) {
+std::string KeyOf(const OpRecord& op, const Node& node, const ChipInfo& chip, uint32_t cores) {
     std::vector<int64_t> words{reinterpret_cast<int64_t>(op.functions.tiling), reinterpret_cast<int64_t>(&op),
-                               reinterpret_cast<int64_t>(&chip)};
+                               reinterpret_cast<int64_t>(&chip), cores};
     for (const auto* operands : {&node.inputs, &node.outputs}) {
         for (const Operand& operand : *operands) {
             const gert::Shape& shape = operand.shape.GetStorageShape();
@@ -141,7 +161,8 @@ std::string KeyOf(const OpRecord& op, const Node& node, const ChipInfo& chip) {
 void TileOrRecall(const OpRecord& op, Node& node, aclOpExecutor& call) {
     constexpr size_t kMostCalls = 10000;
     thread_local std::unordered_map<std::string, std::pair<Tiling, KernelEntry>> known;
-    std::string key = KeyOf(op, node, *call.chip);
+    const uint32_t cores = CoresFor(call);
+    std::string key = KeyOf(op, node, *call.chip, cores);
     auto found = known.find(key);
     if (found == known.end()) {
         const std::string& binary = FindBinary(op, node, *call.chip);
@@ -151,7 +172,7 @@ void TileOrRecall(const OpRecord& op, Node& node, aclOpExecutor& call) {
         if (known.size() == kMostCalls) {
             known.clear();
         }
-        Tiling tiling = RunTiling(op, node, *call.chip);
+        Tiling tiling = RunTiling(op, node, *call.chip, cores);
         found = known.try_emplace(std::move(key), std::move(tiling), LoadKernel(binary)).first;
     }
     std::tie(call.tiling, call.entry) = found->second;
@@ -160,6 +181,7 @@ void TileOrRecall(const OpRecord& op, Node& node, aclOpExecutor& call) {
 std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& arguments) {
     const OpRecord& op = FindOp(opType);
     Node node = MakeNode(op.schema, arguments, false);
+    RefuseEmptyLists(op.schema, node);
     auto call = std::make_unique<aclOpExecutor>();
     call->opType = opType;
     call->slots = MakeSlots(op.schema, arguments);
@@ -207,6 +229,34 @@ void Run(aclOpExecutor& call, uint8_t* workspace) {
     }
 }
 
+// The executors between their two phases. CANN recycles its own, so one that is used again runs whatever
+// call it holds by then.
+struct Prepared {
+    std::mutex mutex;
+    std::unordered_map<const aclOpExecutor*, std::shared_ptr<aclOpExecutor>> calls;
+};
+
+// Never destroyed: torch_npu's launch thread can outlive static destructors.
+Prepared& ThePrepared() {
+    static auto* prepared = new Prepared;
+    return *prepared;
+}
+
+std::shared_ptr<aclOpExecutor> TakeCall(const aclOpExecutor* executor, uint64_t workspaceBytes) {
+    const std::lock_guard lock(ThePrepared().mutex);
+    auto& calls = ThePrepared().calls;
+    const auto found = calls.find(executor);
+    if (found == calls.end()) {
+        throw Failure(kInvalidParameter, "the executor has been used, or did not come from phase one");
+    }
+    if (const aclOpExecutor& call = *found->second; workspaceBytes < call.workspaceBytes) {
+        throw Failure(kInvalidParameter, call.opType + " needs a workspace of " +
+                                             std::to_string(call.workspaceBytes) + " bytes, got " +
+                                             std::to_string(workspaceBytes));
+    }
+    return std::move(calls.extract(found).mapped());
+}
+
 }  // namespace
 
 aclnnStatus PrepareCall(const char* opType, std::initializer_list<const aclTensor*> inputs,
@@ -218,23 +268,23 @@ aclnnStatus PrepareCall(const char* opType, std::initializer_list<const aclTenso
             throw Failure(kNullParameter,
                           std::string(opType) + ": workspaceSize and executor must not be null");
         }
-        *executor = Prepare(opType, {inputs, attrs, outputs}).release();
-        *workspaceSize = (*executor)->workspaceBytes;
+        std::shared_ptr<aclOpExecutor> call = Prepare(opType, {inputs, attrs, outputs});
+        *executor = call.get();
+        *workspaceSize = call->workspaceBytes;
+        const std::lock_guard lock(ThePrepared().mutex);
+        ThePrepared().calls.emplace(*executor, std::move(call));
     });
 }
 
 aclnnStatus LaunchCall(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream) {
     return StatusOf([&] {
-        const std::shared_ptr<aclOpExecutor> call(executor);
-        if (call == nullptr) {
+        if (executor == nullptr) {
             throw Failure(kNullParameter, "the executor is null");
         }
-        const uint64_t given = workspace == nullptr ? 0 : workspaceSize;
-        if (given < call->workspaceBytes) {
-            throw Failure(kInvalidParameter, call->opType + " needs a workspace of " +
-                                                 std::to_string(call->workspaceBytes) + " bytes, got " +
-                                                 std::to_string(given));
+        if (workspace == nullptr && workspaceSize != 0) {
+            throw Failure(kNullParameter, "the workspace has a size but no address");
         }
+        const std::shared_ptr<aclOpExecutor> call = TakeCall(executor, workspaceSize);
         if (call->entry != nullptr) {
             Submit(stream, [call, workspace] { Run(*call, static_cast<uint8_t*>(workspace)); });
         }

@@ -19,6 +19,7 @@ constexpr int32_t kInnerError = 561000;
 constexpr int32_t kInferenceError = 561001;
 constexpr int32_t kTilingError = 561002;
 constexpr int32_t kKernelNotFound = 561003;
+constexpr int32_t kInnerNull = 561103;
 
 struct Failure : std::runtime_error {
     Failure(int32_t failureCode, const std::string& text) : std::runtime_error(text), code(failureCode) {}

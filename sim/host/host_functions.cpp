@@ -117,14 +117,14 @@ double LastTilingMicros() {
     return lastTilingMicros;
 }
 
-Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip) {
+Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip, uint32_t cores) {
     if (node.inGraph) {
         // Compiling for static shapes, GE leaves out an optional output that no node reads.
         const auto absent = [](const Operand& output) { return !output.present; };
         node.outputs.erase(std::remove_if(node.outputs.begin(), node.outputs.end(), absent),
                            node.outputs.end());
     }
-    PlatformFacts facts{chip.vectorCores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
+    PlatformFacts facts{cores, static_cast<uint32_t>(chip.systemWorkspaceBytes),
                         chip.unifiedBufferBytes - chip.reservedBufferBytes, chip.l2Bytes,
                         chip.architecture == Architecture::k950};
     Constructible<gert::TilingContext> context(node, reinterpret_cast<fe::PlatFormInfos*>(&facts));

@@ -30,7 +30,7 @@ Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph);
 // Each throws when the function is missing or refuses. The first two fill in the node's outputs.
 void InferShape(const OpRecord& op, Node& node);
 void InferDataType(const OpRecord& op, Node& node);
-Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip);
+Tiling RunTiling(const OpRecord& op, Node& node, const ChipInfo& chip, uint32_t cores);
 // How long the operator's own function took in this thread's last RunTiling.
 double LastTilingMicros();
 

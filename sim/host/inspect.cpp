@@ -131,7 +131,7 @@ std::string RunHostFunction(const OpRecord& op, const std::string& function, Nod
         InferDataType(op, node);
         return Json(node.outputs);
     }
-    const Tiling tiling = RunTiling(op, node, SelectedChip());
+    const Tiling tiling = RunTiling(op, node, SelectedChip(), SelectedChip().vectorCores);
     return JsonObject({{"block_dim", Json(tiling.blockDim)},
                        {"key", Json(tiling.key)},
                        {"schedule_mode", Json(tiling.scheduleMode)},

@@ -175,7 +175,7 @@ const OpRecord& FindOp(const std::string& opType) {
     const std::lock_guard lock(TheRegistry().mutex);
     const auto found = TheRegistry().ops.find(opType);
     if (found == TheRegistry().ops.end() || found->second.schema.type.empty()) {
-        throw Failure(kKernelNotFound, "no loaded op package defines " + opType);
+        throw Failure(kNullParameter, "no loaded op package defines " + opType);  // as CANN does
     }
     return found->second;
 }

@@ -24,9 +24,10 @@ uint8_t* GatherFrom(const aclTensor& tensor, size_t axis, const uint8_t* source,
     return destination;
 }
 
+// Those that CANN takes for ND. NDHWC is not among them.
 bool IsPlainLayout(aclFormat format) {
     return format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC ||
-           format == ACL_FORMAT_NCDHW || format == ACL_FORMAT_NDHWC || format == ACL_FORMAT_NCL;
+           format == ACL_FORMAT_NCDHW || format == ACL_FORMAT_NCL;
 }
 
 }  // namespace
@@ -60,7 +61,7 @@ void CheckTensor(const aclTensor& tensor, const std::string& opType, const std::
     }
     if (!IsPlainLayout(tensor.format)) {
         throw Failure(kInvalidParameter,
-                      name() + " has the private format " + std::to_string(tensor.format) + "; expected ND");
+                      name() + " has the format " + std::to_string(tensor.format) + "; expected ND");
     }
     int64_t last = tensor.offset;
     int64_t bytes = ge::GetSizeByDataType(tensor.dtype);

@@ -17,6 +17,7 @@ struct aclTensor {
     int64_t offset;  // in elements
     int64_t storageElements;
     uint8_t* storage;
+    uint32_t (*usableCores)();  // null for a tensor on no device, which no core limit concerns
 
     int64_t Elements() const {
         int64_t elements = 1;
@@ -41,6 +42,9 @@ struct aclBoolArray {
 };
 
 namespace ascsim::host {
+
+// Only libnnopbase defines this. The handles that libascsim makes are of CPU tensors.
+__attribute__((weak, visibility("hidden"))) uint32_t UsableCores();
 
 // CANN's spelling in op info files: "float32", "bfloat16".
 std::string DtypeName(ge::DataType dtype);

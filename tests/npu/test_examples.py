@@ -41,7 +41,7 @@ def test_the_cpp_example(tmp_path):
         )
 
     assert run(str(SIM_VENDOR)).stdout == "8.6584 9.5528 10.8944 12.6833 as expected\n"
-    assert "561003: no loaded op package defines NkAdaLayerNorm" in run("").stderr
+    assert "161001: no loaded op package defines NkAdaLayerNorm" in run("").stderr
 
 
 @pytest.mark.parametrize(

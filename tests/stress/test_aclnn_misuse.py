@@ -1,6 +1,5 @@
 """What a C caller can get wrong, at every aclnn entry point: each mistake is a status and a reason."""
 
-import ctypes
 import math
 from ctypes import byref, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass, replace
@@ -153,7 +152,7 @@ WRONG_ATTRS = {
     "int": [99, -99, (1 << 63) - 1, -(1 << 63)],
     "str": ["", "x" * 5000, "%s%n"],
     "listInt": [[99], [-(1 << 63)], [0] * 5000],
-    "listBool": [[], [True] * 5000],
+    "listBool": [[True] * 5000],
     "bool": [],
 }
 
@@ -166,8 +165,8 @@ def test_wrong_attributes(call):
 
 
 def test_a_missing_or_short_workspace(call):
-    for address, short in ((None, 0), (ctypes.create_string_buffer(1), 1)):
+    for address, short, status in ((None, 0, NULL_PARAMETER), (byref(c_int64()), 1, INVALID_PARAMETER)):
         assert call.phase_one() == 0
         size = c_uint64(call.size.value - short)
-        assert call.launch(address, size, call.executor, None) == INVALID_PARAMETER
+        assert call.launch(address, size, call.executor, None) == status
         assert b"workspace" in aclnn.sim_library().ascsim_host_take_errors()

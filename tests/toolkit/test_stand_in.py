@@ -115,6 +115,7 @@ def test_a_chip_that_the_package_was_not_built_for_is_refused(probe):
     [
         (X, with_label("refuse"), ValueError, "561002: EU0007: ProbeV2 was told to refuse"),
         (X, with_label("overrun"), aclnn.KernelFault, r"probe\.cpp:\d+: bounds on core 0"),
+        (X, [*ATTRS[:5], [], *ATTRS[6:]], aclnn.AclnnError, "561103: .* ints is an empty list"),
         (X.long(), ATTRS, ValueError, "no dtype combination with x int64, state float32"),
         (torch.ones(6)[::2], ATTRS, ValueError, "x must be contiguous"),
         (X.to(torch.complex64), ATTRS, TypeError, "complex64"),
@@ -197,6 +198,7 @@ struct Bad : ops::OpDef {
         Input("x").DataType({ge::DT_FLOAT, ge::DT_BF16});
         Output("y").DataType({ge::DT_FLOAT});
         Attr("impl_mode").String();
+        Attr("axes").AttrType(ops::OPTIONAL).ListInt({});
         AICore().AddConfig("ascend910b");
     }
 };
@@ -206,3 +208,4 @@ OP_ADD(Bad);
     assert built.returncode != 0
     assert "x has 2 dtypes and y has [1]" in built.stderr
     assert "attribute named impl_mode" in built.stderr
+    assert "axes has an empty default" in built.stderr

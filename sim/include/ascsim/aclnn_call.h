@@ -15,7 +15,7 @@ ASCSIM_HOST_API aclnnStatus PrepareCall(const char* opType, std::initializer_lis
                                         std::initializer_list<const aclTensor*> outputs,
                                         uint64_t* workspaceSize, aclOpExecutor** executor);
 
-// Consumes the executor, whether or not it succeeds.
+// Consumes the executor, unless it refuses the workspace.
 ASCSIM_HOST_API aclnnStatus LaunchCall(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,
                                        aclrtStream stream);
 
