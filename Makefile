@@ -16,7 +16,7 @@ CXX_FILES = $(shell find $(wildcard op_* sim python examples tests benchmarks) -
                          \( -name '*.cpp' -o -name '*.h' \) -print)
 
 .PHONY: run test pytest lint nightly mutation slow fresh-draws sanitize install-check other-versions format \
-        build for-tests libraries installer clean
+        build for-tests libraries installer toolkit-check clean
 
 run: libraries $(VENV)/.installed  ## forward and backward at Flux's size, on the simulator and the CPU
 	$(BIN)/python examples/flux_forward_backward.py
@@ -73,6 +73,9 @@ libraries: $(VENV)/.build-tools  ## what `pip install` compiles; it needs no tor
 
 installer:  ## the .run package for C and GE users; needs a CANN toolkit
 	$(PYTHON) cmake/op_package.py
+
+toolkit-check:  ## build with CANN's compiler, and run on its own simulator; needs a CANN toolkit and no chip
+	$(PYTHON) cmake/toolkit_check.py
 
 clean:
 	rm -rf build dist python/normkit/_native

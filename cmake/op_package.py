@@ -38,10 +38,10 @@ def cmake_program() -> str:
         return "cmake"
 
 
-def run(command: list[str | Path], environment: dict[str, str]) -> None:
+def run(command: list[str | Path], environment: dict[str, str], folder: Path | None = None) -> None:
     words = [str(word) for word in command]
     try:
-        subprocess.run(words, env=environment, check=True, stdout=sys.stderr)
+        subprocess.run(words, env=environment, cwd=folder, check=True, stdout=sys.stderr)
     except (OSError, subprocess.CalledProcessError) as error:
         raise BuildError(f"`{' '.join(words)}` failed") from error
 

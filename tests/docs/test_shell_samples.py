@@ -18,6 +18,7 @@ NOT_RUN = {
     "make lint test": "CI's own command",
     "make test": "CI's own command",
     "make nightly": "the scheduled workflow's own command",
+    "make toolkit-check": "needs CANN; toolkit/test_toolkit_check.py runs its steps on the stand-in",
     "pip download": "needs PyPI",
     "python docs/build_reference.py": "test_agreement.py, which leaves the page as it is",
     "python cmake/generate.py": "toolkit/test_consistency.py, which leaves the sources as they are",
