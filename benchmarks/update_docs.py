@@ -43,6 +43,7 @@ ROW_NORMS = (
 HEADLINES = (
     *ROW_NORMS,
     Headline("softmax", "softmax_v2/last-axis", "softmax_grad/last-axis", [16, 512, 1024]),
+    Headline("token_log_probs", "token_log_probs/plain", "token_log_probs_grad/plain", [1, 512, 151936]),
 )
 
 
@@ -92,6 +93,7 @@ def plot_every_case(rows: list[Row]) -> None:
         "norm_rope_grad": ("norm_rope_grad/",),
         "(ada_)layer_norm ops, with copies": ("ada_layer_norm", "layer_norm"),
         "softmax ops": ("softmax", "log_softmax", "confusion_softmax"),
+        "token_log_probs ops": ("token_log_probs",),
         "sync_batch_norm ops": ("sync_batch_norm",),
     }
     figure = Figure(figsize=(9, 3.2), layout="constrained")

@@ -1,6 +1,7 @@
-"""The fused steps of a Flux block, forward and backward at full size: on the simulated NPU and on this CPU.
+"""The fused steps of a Flux block at full size, and a language model's loss, forward and backward.
 
-Prints each one's error against float64 and the time it took. Exits with 1 if a result is wrong.
+Each runs on the simulated NPU and on this CPU. Prints each one's error against float64 and the time it took.
+Exits with 1 if a result is wrong.
 """
 
 import sys
@@ -19,6 +20,7 @@ from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
 
 TOKENS, HEADS, HEAD = 4608, 24, 128
 WIDTH, EPS = HEADS * HEAD, 1e-6
+LOSS_TOKENS, VOCABULARY = 96, 151936
 
 
 class Step(NamedTuple):
@@ -53,6 +55,11 @@ def residual_and_norm(
     return modulated_norm(stored, scale, shift), total
 
 
+def log_probs_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    table = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+    return table.gather(-1, targets[:, None])[:, 0], -(table.exp() * table).sum(-1)
+
+
 def make_steps() -> list[Step]:
     torch.manual_seed(0)
     x, y, grad, other_grad = torch.randn(4, 1, TOKENS, WIDTH).bfloat16()
@@ -61,6 +68,8 @@ def make_steps() -> list[Step]:
     weight = (1 + 0.3 * torch.randn(HEAD)).bfloat16()
     angles = torch.arange(TOKENS)[:, None, None] * 1e4 ** -(torch.arange(HEAD) // 2 * 2 / HEAD)
     tables = {"cos": angles.cos(), "sin": angles.sin()}
+    logits = (3 * torch.randn(LOSS_TOKENS, VOCABULARY)).bfloat16()
+    targets = torch.randint(VOCABULARY, (LOSS_TOKENS,))
     return [
         Step(
             "ada_layer_norm: LayerNorm(x) * (1 + scale) + shift",
@@ -84,6 +93,13 @@ def make_steps() -> list[Step]:
             (grad, other_grad),
         ),
         Step("gated_residual: x + gate * y", normkit.gated_residual, residual, (x, y, gate), (grad,)),
+        Step(
+            f"token_log_probs: log-probabilities and entropy, for logits of {list(logits.shape)}",
+            partial(normkit.token_log_probs, targets=targets, with_entropy=True),
+            partial(log_probs_and_entropy, targets=targets),
+            (logits,),
+            tuple(torch.randn(2, LOSS_TOKENS).bfloat16()),
+        ),
     ]
 
 
@@ -126,8 +142,8 @@ def run(step: Step) -> bool:
 
 def main() -> int:
     allocator = "warm" if keep_freed_memory() else "default"
-    print(f"Four fused steps and their gradients, in bf16 at [1, {TOKENS}, {WIDTH}], against float64.")
-    print("A result may be off by one bf16 rounding, plus a slack of 1e-5 of its largest value.")
+    print(f"Four steps at [1, {TOKENS}, {WIDTH}] and a loss, with their gradients, in bf16 against float64.")
+    print("A result may be off by one rounding to its dtype, plus a slack of 1e-5 of its largest value.")
     print("sim runs the Ascend C kernels on a simulated Ascend910B1. Its times are not NPU timings.")
     print(f"cpu runs the SIMD kernels on {torch.get_num_threads()} threads (medians, {allocator} allocator).")
     verdicts = [run(step) for step in make_steps()]

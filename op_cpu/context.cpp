@@ -1,8 +1,12 @@
 #include "context.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <thread>
 
 namespace normkit {
@@ -15,6 +19,20 @@ bool forked = false;
 [[maybe_unused]] const int kWatchesForks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 }  // namespace
+
+void AdviseHugePages(void* data, int64_t bytes) {
+    // glibc maps each block of this size afresh, and faulting it in by small pages outlasts the kernel.
+    constexpr int64_t kLeastBytes = 32 << 20;
+    if (bytes < kLeastBytes) {
+        return;
+    }
+    const char* setting = std::getenv("NORMKIT_HUGE_PAGES");
+    if (setting == nullptr || std::strcmp(setting, "0") != 0) {
+        const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
+        const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % page);
+        madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+    }
+}
 
 int64_t Context::PartsFor(int64_t items, int64_t size) const {
     return std::clamp<int64_t>(items * size / kGrain, 1, std::min(threads_, items));

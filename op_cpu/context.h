@@ -17,6 +17,9 @@ inline int64_t RoundUp(int64_t count, int64_t multiple) {
     return (count + multiple - 1) / multiple * multiple;
 }
 
+// For an output that is about to be written whole. It does nothing for a small one.
+void AdviseHugePages(void* data, int64_t bytes);
+
 class Context {
 public:
     Context(const KernelTable& kernels, int64_t threads) : kernels_(kernels), threads_(threads) {}

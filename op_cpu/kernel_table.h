@@ -92,6 +92,26 @@ struct RotatePass {
     int64_t secondHalf;  // For half-split pairs, the tables' column that serves channel turned / 2.
 };
 
+// With d = (logits - maximum) / temperature: total = sum(exp(d)), and moment = sum(d * exp(d)).
+struct LogitSums {
+    float maximum, total, moment;
+};
+
+// A stretch of one token's logits.
+struct LogitSlice {
+    Rows logits;
+    int64_t width;
+    float inverseTemperature;
+};
+
+// grad = exp(d) * (slope * d + offset), and `atTarget` more in the column `target`, if the slice has it.
+struct LogitGradPass {
+    LogitSlice slice;
+    Rows grad;
+    float maximum, slope, offset, atTarget;
+    int64_t target;
+};
+
 template <class Arguments>
 using Pass = void (*)(const Arguments&, Extent);
 
@@ -107,6 +127,11 @@ struct KernelTable {
     Pass<RotatePass<NormalisedRows>> rotateNormalised[kDtypeCount];
     Pass<RotatePass<Rows>> rotateGrad[kDtypeCount];
     Pass<RotatePass<Rows>> rotateGradToFloat[kDtypeCount];
+
+    // By the dtype, and by whether the entropy is wanted.
+    LogitSums (*sumLogits[kDtypeCount][2])(const LogitSlice&);
+    void (*logitGrad[kDtypeCount][2])(const LogitGradPass&);
+    float (*readOne[kDtypeCount])(const Rows& row, int64_t column);
 
     // These three work on one row. to = offset + from, and the buffer's padding becomes zero.
     void (*widen[kDtypeCount])(const Rows& from, float offset, float* to, int64_t width);

@@ -5,16 +5,6 @@
 namespace normkit {
 namespace {
 
-// The offset of element `index` of the axes [begin, end), counted in their own order.
-int64_t OffsetOf(const NkCpuTensor& tensor, int begin, int end, int64_t index) {
-    int64_t offset = 0;
-    for (int axis = end - 1; axis >= begin; --axis) {
-        offset += index % tensor.sizes[axis] * tensor.strides[axis];
-        index /= tensor.sizes[axis];
-    }
-    return offset;
-}
-
 // Copies by squares, so that a transposed tensor's cache lines are used up while they are at hand.
 template <class T>
 void Gather(const Context& context, const NkCpuTensor& tensor, int64_t count, T* to) {
@@ -30,7 +20,7 @@ void Gather(const Context& context, const NkCpuTensor& tensor, int64_t count, T*
             const int64_t height = std::min(kSide, end - first);
             const T* from[kSide];
             for (int64_t row = 0; row < height; ++row) {
-                from[row] = static_cast<const T*>(tensor.data) + OffsetOf(tensor, 0, last, first + row);
+                from[row] = static_cast<const T*>(tensor.data) + OffsetOf(tensor, last, first + row);
             }
             for (int64_t left = 0; left < width; left += kSide) {
                 for (int64_t row = 0; row < height; ++row) {
@@ -42,6 +32,8 @@ void Gather(const Context& context, const NkCpuTensor& tensor, int64_t count, T*
         }
     });
 }
+
+}  // namespace
 
 NkCpuTensor DenseCopy(Context& context, NkCpuTensor tensor, int rowAxes) {
     NkCpuTensor copy = tensor;
@@ -62,8 +54,6 @@ NkCpuTensor DenseCopy(Context& context, NkCpuTensor tensor, int rowAxes) {
     }
     return copy;
 }
-
-}  // namespace
 
 Operand AsRows(Context& context, const NkCpuTensor& tensor, int rowAxes) {
     if (tensor.data == nullptr) {

@@ -21,7 +21,20 @@ struct Operand {
     [[nodiscard]] int64_t RowBytes() const { return columns * ElementBytes(dtype); }
 };
 
-// The tensor in place, or a copy if its columns are not dense. The copy holds each shared row once.
+// The offset of element `index` of the first `axes` axes.
+inline int64_t OffsetOf(const NkCpuTensor& tensor, int axes, int64_t index) {
+    int64_t offset = 0;
+    for (int axis = axes - 1; axis > 0; --axis) {
+        offset += index % tensor.sizes[axis] * tensor.strides[axis];
+        index /= tensor.sizes[axis];
+    }
+    return axes > 0 ? offset + (index * tensor.strides[0]) : 0;
+}
+
+// It holds each shared row once.
+NkCpuTensor DenseCopy(Context& context, NkCpuTensor tensor, int rowAxes);
+
+// The tensor in place, or a copy if its columns are not dense.
 Operand AsRows(Context& context, const NkCpuTensor& tensor, int rowAxes);
 
 }  // namespace normkit

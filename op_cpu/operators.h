@@ -37,6 +37,17 @@ struct LayerNormV3Attributes { double begin_norm_axis, begin_params_axis, epsilo
 void LayerNormV3(Context& context, const LayerNormV3Tensors& tensors, const LayerNormV3Attributes&
         attributes);
 
+struct TokenLogProbsGradTensors { NkCpuTensor logits, targets, maximum, total, moment, grad_log_probs,
+        grad_entropy, grad_logits; };
+struct TokenLogProbsGradAttributes { double temperature, ignore_index; };
+void TokenLogProbsGrad(Context& context, const TokenLogProbsGradTensors& tensors, const
+        TokenLogProbsGradAttributes& attributes);
+
+struct TokenLogProbsTensors { NkCpuTensor logits, targets, log_probs, entropy, maximum, total, moment; };
+struct TokenLogProbsAttributes { double temperature, ignore_index, with_entropy; };
+void TokenLogProbs(Context& context, const TokenLogProbsTensors& tensors, const TokenLogProbsAttributes&
+        attributes);
+
 struct NormRopeGradTensors { NkCpuTensor grad, cos, sin, x, rstd, mean, weight, pd_x, pd_weight, pd_bias; };
 struct NormRopeGradAttributes { double interleaved, rotary_dim, across_heads, bias_dtype, output_mask; };
 void NormRopeGrad(Context& context, const NormRopeGradTensors& tensors, const NormRopeGradAttributes&
@@ -63,6 +74,8 @@ void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttri
     each(LayerNorm) \
     each(LayerNormGradV3) \
     each(LayerNormV3) \
+    each(TokenLogProbsGrad) \
+    each(TokenLogProbs) \
     each(NormRopeGrad) \
     each(NormRope) \
     each(RowNormGrad) \

@@ -1,11 +1,5 @@
 #include "row_grid.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cstdlib>
-#include <cstring>
-
 namespace normkit {
 namespace {
 
@@ -18,18 +12,6 @@ constexpr int64_t kNearBytes = 512 << 10;
 // The last-level cache that one core can count on. Larger ones are split into slices or among tenants, and
 // the C library reports their sum.
 constexpr int64_t kCacheBytes = 32 << 20;
-
-// glibc maps each block of this size afresh, and faulting it in by small pages outlasts the kernel.
-constexpr int64_t kHugePageBytes = 32 << 20;
-
-void AdviseHugePages(char* data, int64_t bytes) {
-    const char* setting = std::getenv("NORMKIT_HUGE_PAGES");
-    if (setting == nullptr || std::strcmp(setting, "0") != 0) {
-        const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
-        const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % page);
-        madvise(data + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
-    }
-}
 
 }  // namespace
 
@@ -124,7 +106,7 @@ void RowGrid::PlanTraffic(const Context& context) {
             (reinterpret_cast<uintptr_t>(operand->data) | operand->RowBytes()) % kLineBytes == 0;
         const bool whole = use == Use::kOutput || (use == Use::kSum && operand->sharedAxes == 0);
         operand->streamed = context.Kernels().canStream && bytes > kCacheBytes && whole && inLines;
-        if ((whole || use == Use::kCachedOutput) && bytesOf(*operand) >= kHugePageBytes) {
+        if (whole || use == Use::kCachedOutput) {
             AdviseHugePages(operand->data, bytesOf(*operand));
         }
     }

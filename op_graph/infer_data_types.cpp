@@ -6,6 +6,7 @@
 #include "ada_layer_norm_rules.h"
 #include "batch_norm_rules.h"
 #include "layer_norm_rules.h"
+#include "loss_rules.h"
 #include "norm_rope_rules.h"
 #include "row_norm_rules.h"
 #include "softmax_rules.h"
@@ -21,6 +22,8 @@ IMPL_OP(NkLayerNormGrad).InferDataType(nk::InferDataTypes<nk::kLayerNormGrad>);
 IMPL_OP(NkLayerNorm).InferDataType(nk::InferDataTypes<nk::kLayerNorm>);
 IMPL_OP(NkLayerNormGradV3).InferDataType(nk::InferDataTypes<nk::kLayerNormGradV3>);
 IMPL_OP(NkLayerNormV3).InferDataType(nk::InferDataTypes<nk::kLayerNormV3>);
+IMPL_OP(NkTokenLogProbsGrad).InferDataType(nk::InferDataTypes<nk::kTokenLogProbsGrad>);
+IMPL_OP(NkTokenLogProbs).InferDataType(nk::InferDataTypes<nk::kTokenLogProbs>);
 IMPL_OP(NkNormRopeGrad).InferDataType(nk::InferDataTypes<nk::kNormRopeGrad>);
 IMPL_OP(NkNormRope).InferDataType(nk::InferDataTypes<nk::kNormRope>);
 IMPL_OP(NkRowNormGrad).InferDataType(nk::InferDataTypes<nk::kRowNormGrad>);

@@ -1,4 +1,5 @@
 // One instruction set's kernel table. The build compiles this file once for each, naming the table.
+#include "loss.h"
 #include "norm_grad.h"
 #include "residual.h"
 #include "rotation.h"
@@ -45,6 +46,9 @@ constexpr KernelTable MakeTable() {
         {Rotate<NormalisedRow<T>, T, false>...},
         {Rotate<Row<T>, T, true>...},
         {Rotate<Row<T>, float, true>...},
+        {{SumLogits<T, false>, SumLogits<T, true>}...},
+        {{LogitGrad<T, false>, LogitGrad<T, true>}...},
+        {ReadOne<T>...},
         {WidenRow<T>...},
         {NarrowRow<T>...},
         MultiplyAdd,

@@ -95,18 +95,18 @@ struct Part {
     int64_t count;
 };
 
-// Zeroes the lanes that lie past the end of the row.
-NK_INLINE Step Inside(Step values, Whole /*part*/) {
+// Replaces the lanes that lie past the end of the row.
+NK_INLINE Step Inside(Step values, Whole /*part*/, Floats /*outside*/ = Floats{}) {
     return values;
 }
-NK_INLINE Step Inside(Step values, Part part) {
+NK_INLINE Step Inside(Step values, Part part, Floats outside = Floats{}) {
     Vector<int32_t> lane{};
     for (int32_t i = 0; i < kLanes; ++i) {
         lane[i] = i;
     }
     const auto count = static_cast<int32_t>(part.count);
-    return {lane < count ? values.low : Floats{},
-            lane + static_cast<int32_t>(kLanes) < count ? values.high : Floats{}};
+    return {lane < count ? values.low : outside,
+            lane + static_cast<int32_t>(kLanes) < count ? values.high : outside};
 }
 
 }  // namespace normkit::NK_TARGET

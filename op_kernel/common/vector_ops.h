@@ -11,6 +11,8 @@ using Floats = AscendC::LocalTensor<float>;
 using Bytes = AscendC::LocalTensor<uint8_t>;
 using AscendC::HardEvent;
 
+constexpr float kLowestFloat = -3.40282347e+38F;
+
 template <class T>
 __aicore__ inline T Smaller(T a, T b) {
     return a < b ? a : b;
@@ -93,6 +95,11 @@ __aicore__ inline void Scale(const Floats& dst, const Floats& src, float factor,
 
 __aicore__ inline void Offset(const Floats& dst, const Floats& src, float addend, uint32_t count) {
     AscendC::Adds(dst, src, addend, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+__aicore__ inline void Exponentiate(const Floats& dst, const Floats& src, uint32_t count) {
+    AscendC::Exp(dst, src, static_cast<int32_t>(count));
     AscendC::PipeBarrier<PIPE_V>();
 }
 

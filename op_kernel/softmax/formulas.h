@@ -30,11 +30,6 @@ struct Totals {
     __aicore__ inline Totals From(uint32_t lane) const { return Totals{sum[lane], stride}; }
 };
 
-__aicore__ inline void Exponentiate(const Floats& dst, const Floats& src, uint32_t count) {
-    AscendC::Exp(dst, src, static_cast<int32_t>(count));
-    AscendC::PipeBarrier<PIPE_V>();
-}
-
 // exp(x - max) / sum, or (x - max) - log(sum). Adding the logarithm to a large maximum first would round
 // it away.
 //

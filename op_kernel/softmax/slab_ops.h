@@ -6,8 +6,6 @@
 
 namespace nk {
 
-constexpr float kLowestFloat = -3.40282347e+38F;
-
 class SlabOps {
 public:
     // `partial` has a repeat for each narrow slab.

@@ -4,6 +4,7 @@ from normkit import _startup, nn, sharding  # noqa: F401 (_startup comes first, 
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
 from normkit.functional.layer_norm import layer_norm
+from normkit.functional.loss import cross_entropy, linear_log_probs, token_log_probs
 from normkit.functional.norm_rope import norm_rope
 from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
@@ -16,9 +17,11 @@ __version__ = "0.2.0"
 __all__ = [
     "ada_layer_norm",
     "compile_backend",
+    "cross_entropy",
     "gated_residual",
     "kernel_mapping",
     "layer_norm",
+    "linear_log_probs",
     "log_softmax",
     "nn",
     "norm_rope",
@@ -28,6 +31,7 @@ __all__ = [
     "sharding",
     "simulate",
     "softmax",
+    "token_log_probs",
     "unpatch",
     "use_backend",
 ]

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from process_group import load_scenarios, run_group
 
-MODULES = ["dtensor_scenarios", "sync_batch_norm_scenarios", "training_scenarios"]
+MODULES = ["dtensor_scenarios", "loss_scenarios", "sync_batch_norm_scenarios", "training_scenarios"]
 SIZES = {name: size for name, (size, _, _) in load_scenarios(MODULES).items()}
 
 

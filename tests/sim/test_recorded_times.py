@@ -37,7 +37,8 @@ def test_the_record_has_no_other_case():
     assert {row["case"] for row in RECORDED} == {case.name for case in CASES if case.bench_shapes}, ADVICE
 
 
-@pytest.mark.parametrize("case", CASES, ids=by_name)
+# In the loss's masked cases the targets' values decide what is read.
+@pytest.mark.parametrize("case", [case for case in CASES if case.variant != "masked"], ids=by_name)
 def test_leaving_out_the_values_changes_no_figure(case):
     shape = case.verify_shapes[0]
     checked = model(case, case.arguments(shape, torch.bfloat16), "Ascend910B1")

@@ -133,7 +133,9 @@ MISMATCHES = {
 def test_mismatched_and_oversized_tensors(call):
     for what, spoil in MISMATCHES.items():
         for index, view in call.with_elements():
-            call.assert_refused(what, views={index: spoil(view)})
+            # No other operand of the loss's forward has the classes.
+            if (what, index, call.signature.outputs[0]) != ("a longer last axis", 0, "log_probs"):
+                call.assert_refused(what, views={index: spoil(view)})
 
 
 def test_tensors_that_agree_on_a_size_past_the_limit(call):
@@ -159,8 +161,10 @@ WRONG_ATTRS = {
 
 def test_wrong_attributes(call):
     for index, name in enumerate(call.signature.attrs):
-        # Any scale_offset has a meaning: it is one more operand of the arithmetic.
-        for value in WRONG_ATTRS[call.signature.attr_kinds[index]] * (name != "scale_offset"):
+        # Any scale_offset has a meaning: it is one more operand of the arithmetic. So has any ignore_index.
+        for value in WRONG_ATTRS[call.signature.attr_kinds[index]] * (
+            name not in ("scale_offset", "ignore_index")
+        ):
             call.assert_refused(name, attrs={index: value})
 
 

@@ -16,7 +16,7 @@ from tiling_structs import check_partition, read_struct, stagings_in
 
 F32 = torch.float32
 UNIFIED_BUFFER_BYTES = 192 * 1024 - 256  # as CANN reports it
-MAX_ROW_WIDTH, MAX_SOFTMAX_STRIDE = 1 << 26, 1 << 29
+MAX_ROW_WIDTH, MAX_SOFTMAX_STRIDE, MAX_CLASSES = 1 << 26, 1 << 29, 1 << 24
 ROW_BITS = 36  # more elements than this may need a workspace of over 2 TiB, which is refused
 
 Call = namedtuple("Call", "inputs attrs struct check")
@@ -191,7 +191,28 @@ def backward_elemt_call(rng):
     return Call(inputs, [], "BackwardElemtTiling", check)
 
 
+def loss_call(rng, name):
+    shape, _ = shape_where(rng, lambda shape, _: shape[-1] <= MAX_CLASSES, 2, 32)
+    inputs = [(shape, rng.choice(DTYPES)), (shape[:-1], rng.choice([torch.int64, torch.int32]))]
+    number, with_entropy = (shape[:-1], F32), rng.random() < 0.5
+
+    def check(plan, tiling):
+        assert (
+            math.prod(axis.size for axis in plan.axes[: plan.axisCount]) == plan.rows == math.prod(shape[:-1])
+        )
+        assert (plan.classes, plan.slices) == (shape[-1], ceil_div(shape[-1], plan.sliceWidth))
+        assert tiling.block_dim <= ceil_div(plan.rows * plan.slices, plan.run)
+        assert getattr(plan, "in").slotBytes >= plan.sliceWidth * inputs[0][1].itemsize
+        assert name.endswith("grad") or (plan.merge.bandRows >= 1 and tiling.schedule_mode == 1)
+
+    if name.endswith("grad"):
+        return Call([*inputs, *[number] * 4, number if with_entropy else None], [], "LossTiling", check)
+    return Call(inputs, [0.7, -100, with_entropy], "LossTiling", check)
+
+
 def random_call(rng, name):
+    if name.startswith("token_log_probs"):
+        return loss_call(rng, name)
     if name.startswith("sync_batch_norm"):
         calls = {"stats": gather_stats_call, "reduce": backward_reduce_call, "elemt": backward_elemt_call}
         return calls[name.rpartition("_")[2]](rng)

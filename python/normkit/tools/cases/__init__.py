@@ -14,6 +14,8 @@ _RUNS_AS = {
     "rms_norm": "row_norm/rms",
     "residual_norm": "row_norm/residual",
     "gated_residual": "row_norm/gated",
+    "cross_entropy": "token_log_probs/plain",
+    "linear_log_probs": "token_log_probs",
     "softmax": "softmax_v2",
     "log_softmax": "log_softmax_v2",
 }

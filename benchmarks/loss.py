@@ -1,0 +1,203 @@
+"""The loss against its targets. Each part checks its results first.
+
+modelled: time over the floor on the simulated chip, in bf16. These are not NPU timings.
+cpu: forward plus backward beside torch.compile, on this machine.
+peak: the memory of a checkpointed Qwen3-8B step, counted on tensors that have no values.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, product
+from typing import Any
+
+import normkit  # isort: skip (first, so that torch starts where torch_npu is installed and CANN is not)
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from normkit.tools.benchmark.measured import output_grads, wrong_outputs
+from normkit.tools.benchmark.modelled import model, model_unchecked
+from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
+from normkit.tools.cases import DTYPES, select_cases
+from normkit.tools.cases.case import forward_backward
+from normkit.tools.cli.common import print_table
+
+# Those of Llama 2, Phi-3, SmolLM2, GPT-2, Llama 3, Qwen3, Qwen3.5 and Gemma 3.
+VOCABULARIES = (32000, 32011, 49152, 50257, 128256, 151936, 248320, 262144)
+# On a 910B1 these are just too wide for two and three slices, so their slices are the narrowest.
+AWKWARD_VOCABULARIES = (34817, 52225)
+TARGETS = {
+    "token_log_probs/plain": 1.4,
+    "token_log_probs_grad/plain": 1.15,
+    "token_log_probs/entropy": 1.8,
+    "token_log_probs_grad/entropy": 1.25,
+}
+
+
+def modelled(options: argparse.Namespace) -> None:
+    drawn = random.Random(0).sample(range(32000, 262145), 10)
+    rows = []
+    for name, target in TARGETS.items():
+        (case,), ratios = select_cases([name]), {}
+        for classes in (*VOCABULARIES, *AWKWARD_VOCABULARIES, *drawn):
+            if wrong := model(case, case.arguments((3, classes), torch.bfloat16), options.soc)["wrong"]:
+                sys.exit(f"{name} is wrong for {classes} classes: {wrong}")
+            row = model_unchecked(case, (options.tokens, classes), torch.bfloat16, options.soc)
+            ratios[classes] = row["micros"] / row["floor_micros"]
+        worst = max(ratios, key=ratios.__getitem__)
+        figures = statistics.median(ratios.values()), ratios[151936], ratios[worst]
+        rows.append([name, *(f"{figure:.3f}" for figure in figures), str(worst), str(target)])
+    print_table(["case", "median", "Qwen3", "worst", "its vocabulary", "target"], rows)
+
+
+def by_logsumexp(logits: Tensor, targets: Tensor, temperature: float, _: int, with_entropy: bool) -> Any:
+    """The other usual spelling. Either may compile to the faster code."""
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    log_total = logits.logsumexp(-1)
+    log_probs = logits.gather(-1, targets.long().unsqueeze(-1)).squeeze(-1) - log_total
+    return (log_probs, log_total - (logits.softmax(-1) * logits).sum(-1)) if with_entropy else log_probs
+
+
+def cpu(options: argparse.Namespace) -> None:
+    if not options.default_allocator:
+        keep_freed_memory()
+    rows = []
+    for variant, dtype, shape in product(("plain", "entropy"), ("bf16", "fp32"), options.shapes):
+        (case,) = select_cases([f"token_log_probs/{variant}"])
+        args = case.trained(case.arguments(shape, DTYPES[dtype]))
+        grads = output_grads(case.step, args)
+        if wrong := wrong_outputs(case.step_errors(case.step, args, grads)):
+            sys.exit(f"{case.name} is wrong for {shape}: {wrong}")
+        torch.compiler.reset()
+        compiled = [torch.compile(f, dynamic=False, fullgraph=True) for f in (case.step.eager, by_logsumexp)]
+        runs = {
+            str(i): partial(forward_backward, f, args, grads)
+            for i, f in enumerate([case.step.fused, *compiled])
+        }
+        ours, *theirs = (timing.millis for timing in time_interleaved(runs, rounds=9).values())
+        rows.append(
+            [
+                variant,
+                dtype,
+                str(list(shape)),
+                f"{ours:.2f}",
+                f"{min(theirs):.2f}",
+                f"{min(theirs) / ours:.1f}",
+            ]
+        )
+    print_table(["case", "dtype", "shape", "normkit, ms", "torch.compile, ms", "times as fast"], rows)
+
+
+class Allocations(TorchDispatchMode):
+    """Notes each storage as it is made and as it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events: list[tuple[object, int]] = []
+        self.names: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))
+        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        for memory in (t.untyped_storage() for t in tree_leaves(results) if isinstance(t, Tensor)):
+            if memory not in self.names and all(memory is not other for other in given):
+                name = self.names[memory] = object()
+                self.events.append((name, memory.nbytes()))
+                weakref.finalize(memory, self.events.append, (name, -memory.nbytes()))
+        return results
+
+    def peak(self, left_out: list[Tensor]) -> int:
+        names = {self.names.get(tensor.untyped_storage()) for tensor in left_out}
+        return max(accumulate(size for name, size in self.events if name not in names))
+
+
+def fused_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    """On meta tensors PyTorch would pick the form that keeps all the scores."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return attend(query, key, value, is_causal=True)[0].transpose(1, 2).contiguous(), None
+
+
+def peak(options: argparse.Namespace) -> None:
+    sys.modules.setdefault("torch_npu", None)  # transformers would import it, and that needs CANN.
+    from transformers import AttentionInterface, Qwen3Config, Qwen3ForCausalLM
+
+    def build(**sizes: int) -> Any:
+        qwen = Qwen3ForCausalLM(
+            Qwen3Config(**sizes, head_dim=128, attn_implementation="fused", use_cache=False)
+        )
+        qwen.gradient_checkpointing_enable({"use_reentrant": False})
+        return qwen.bfloat16().train()
+
+    def shifted(tokens: Tensor) -> Tensor:
+        return functional.pad(tokens[:, 1:], (0, 1), value=-100)
+
+    def stock(qwen: Any, tokens: Tensor) -> Tensor:
+        return qwen(tokens, labels=tokens).loss
+
+    def on_logits(qwen: Any, tokens: Tensor) -> Tensor:
+        return normkit.cross_entropy(qwen(tokens).logits, shifted(tokens))
+
+    def in_chunks(qwen: Any, tokens: Tensor) -> Tensor:
+        hidden = qwen.model(tokens).last_hidden_state
+        return (
+            -normkit.linear_log_probs(hidden, qwen.lm_head.weight, shifted(tokens)).sum()
+            / tokens[:, 1:].numel()
+        )
+
+    AttentionInterface.register("fused", fused_attention)
+    forms: dict[str, Callable[..., Tensor]] = {
+        "stock": stock,
+        "cross_entropy": on_logits,
+        "linear_log_probs": in_chunks,
+    }
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    small, tokens = (
+        build(vocab_size=500, hidden_size=64, intermediate_size=64, **layers),
+        torch.randint(500, (1, 9)),
+    )
+    for form in forms.values():
+        torch.testing.assert_close(form(small, tokens), stock(small, tokens))
+    layers = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        qwen = build(vocab_size=151936, hidden_size=4096, intermediate_size=12288, **layers)
+        tokens = torch.zeros(1, 8192, dtype=torch.long)
+    rows = [[name] for name in forms]
+    for trained, (row, form) in product((True, False), list(zip(rows, forms.values(), strict=True))):
+        qwen.zero_grad()
+        qwen.lm_head.requires_grad_(trained)
+        with Allocations() as allocations:
+            form(qwen, tokens).backward()
+        row.append(f"{allocations.peak([p.grad for p in qwen.parameters() if p.grad is not None]) / 1e9:.2f}")
+    print_table(["loss", "GB, trained head", "GB, frozen head"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (modelled, cpu, peak)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--soc", default="Ascend910B1", help="for modelled")
+    parser.add_argument("--tokens", type=int, default=1024, help="for modelled")
+    parser.add_argument(
+        "--shapes",
+        type=lambda text: tuple(map(int, text.split(","))),
+        nargs="+",
+        default=[(1, 32000), (16, 262144), (512, 32011), (256, 151936)],
+        help="for cpu, each as tokens,classes",
+    )
+    parser.add_argument(
+        "--default-allocator", action="store_true", help="for cpu: let glibc unmap freed blocks"
+    )
+    options = parser.parse_args()
+    parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()

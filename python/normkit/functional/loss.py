@@ -1,0 +1,156 @@
+"""normkit.token_log_probs, normkit.linear_log_probs and normkit.cross_entropy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from normkit._torch_internals import transforms_active
+from normkit.backend import current_backend
+from normkit.functional import chunked_head, plain
+from normkit.functional.arguments import check_type
+from normkit.ops import checks
+from normkit.ops.loss import TOKEN_LOG_PROBS, scores
+
+fx.wrap("scores")
+
+
+def token_log_probs(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    with_entropy: bool = False,
+) -> Any:
+    """``log_softmax(logits / temperature)`` at each target, in float32, from one pass over the logits.
+
+    Args:
+        logits: ``[..., V]``. A view with dense rows is read in place.
+        targets: ``[...]``, int64 or int32. One that is out of range raises on the CPU, and gives NaN on a
+            device or in compiled code.
+        ignore_index: A token with this target gives 0 and no gradient, and its logits are not read.
+        with_entropy: Return ``(log_probs, entropy)``. Both have gradients.
+    """
+    if plain.needs_plain_pytorch(logits, targets):
+        results = scores(logits, targets, temperature, ignore_index, with_entropy)
+    else:
+        _check({"logits": logits}, targets, temperature, ignore_index, with_entropy)
+        options = float(temperature), ignore_index, bool(with_entropy)
+        results = _run(chunked_head.Call(logits, None, None, targets, logits.dtype, *options))
+    return (results[0], results[1]) if with_entropy else results[0]
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    with_entropy: bool = False,
+) -> Any:
+    """`token_log_probs` of ``linear(hidden, weight, bias)``, whose logits never exist whole.
+
+    The backward makes the logits again. The products follow autocast, and otherwise take the wider dtype of
+    hidden ``[..., H]`` and weight ``[V, H]``.
+    """
+    if plain.needs_plain_pytorch(hidden, weight, targets, bias):
+        results = scores(
+            functional.linear(hidden, weight, bias), targets, temperature, ignore_index, with_entropy
+        )
+    else:
+        head = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
+        _check(head, targets, temperature, ignore_index, with_entropy)
+        if weight.dim() != 2 or not checks.same_sizes(weight.shape[1:], hidden.shape[-1:]):
+            raise ValueError(
+                f"weight must be [V, {hidden.size(-1)}] to match hidden, got {list(weight.shape)}"
+            )
+        checks.check_shape("bias", bias, weight.shape[:1], "weight")
+        dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
+        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+        options = float(temperature), ignore_index, bool(with_entropy)
+        results = _run(chunked_head.Call(hidden, weight, bias, targets, dtype, *options))
+    return (results[0], results[1]) if with_entropy else results[0]
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """The negated `token_log_probs`, in float32. The classes are the last axis, whatever the rank.
+
+    Args:
+        reduction: "mean" over the tokens that are not ignored, "sum" or "none".
+    """
+    checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
+    log_probs: Tensor = token_log_probs(logits, targets, ignore_index=ignore_index)
+    if reduction == "none":
+        return -log_probs
+    return -log_probs.sum() if reduction == "sum" else -log_probs.sum() / (targets != ignore_index).sum()
+
+
+def _check(
+    floats: dict[str, Any], targets: Any, temperature: Any, ignore_index: Any, with_entropy: Any
+) -> None:
+    """The operator would name its own operands, and see only a chunk or a shard of them."""
+    for name, tensor in (floats | {"targets": targets}).items():
+        check_type(name, tensor, Tensor)
+    check_type("temperature", temperature, float)
+    if isinstance(temperature, Tensor) and temperature.requires_grad:
+        raise TypeError(
+            "temperature gets no gradient, so it must not require one: divide the logits by it instead"
+        )
+    check_type("ignore_index", ignore_index, int)
+    check_type("with_entropy", with_entropy, bool)
+    checks.check_tensors(floats | {"targets": targets}, integers=["targets"])
+    checks.check_storage(**floats, targets=targets)
+    checks.check_dtype("targets", targets, torch.int64, torch.int32)
+    name, data = next(iter(floats.items()))
+    if data.dim() == 0:
+        raise ValueError(f"{name} must have at least 1 axis, got []")
+    checks.check_shape("targets", targets, data.shape[:-1], name)
+    split = [hasattr(tensor, "device_mesh") for tensor in floats.values()]
+    if not all(split) and (any(split) or hasattr(targets, "device_mesh")):
+        raise TypeError(f"{' and '.join(floats)} must be DTensors if any argument is")
+
+
+def _check_targets(targets: Tensor, classes: int, ignore_index: int) -> None:
+    """Only where the host has the values at hand. The simulator stands for a device."""
+    if torch.compiler.is_compiling() or type(targets) is not Tensor or transforms_active():
+        return
+    if (targets.is_cpu and current_backend() != "sim") or (classes == 0 and not targets.is_meta):
+        wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
+        if len(wrong):
+            raise ValueError(
+                f"targets must be from 0 to {classes - 1}, or be {ignore_index}, got {int(wrong[0])}"
+            )
+
+
+def _run(call: chunked_head.Call) -> list[Tensor]:
+    classes = call.data.size(-1) if call.weight is None else call.weight.size(0)
+    layout = None
+    if hasattr(call.data, "device_mesh"):
+        from normkit.functional.split_loss import Layout  # Importing DTensor is slow.
+
+        layout = Layout(call.data, call.weight, call.targets)
+        call = layout.local(call)
+    data, weight, targets = call.data, call.weight, call.targets
+    _check_targets(targets, classes, call.ignore_index)
+    if weight is not None or not 2 <= data.dim() <= checks.MAX_RANK:
+        rows = data.reshape(targets.numel(), data.size(-1))
+        call = chunked_head.Call(rows, weight, call.bias, targets.reshape(-1), call.dtype, *call.attributes)
+    if layout is not None and layout.splits_vocabulary:
+        outputs = layout.score(call)
+    else:
+        outputs = (
+            TOKEN_LOG_PROBS(call.data, call.targets, *call.attributes)
+            if weight is None
+            else chunked_head.run(call)
+        )
+    results = [
+        r if r.dim() == targets.dim() else r.view(targets.shape) for r in outputs[: 1 + call.with_entropy]
+    ]
+    return results if layout is None else [layout.whole(result) for result in results]
