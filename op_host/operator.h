@@ -27,12 +27,19 @@ public:
     explicit OpDefOf(const char* name) : ops::OpDef(name) {
         Declare(*this, kOp);
         SetInferShape(InferShapes);
+        SetInferShapeRange(LeaveRangesOpen);
         AICore().SetTiling(MakeTiling);
     }
 
 private:
     static ge::graphStatus InferShapes(gert::InferShapeContext* context) {
         return InferShapesOf(kOp, context);
+    }
+
+    // Without this, GE would infer shapes again with each unknown size at its least. An x of [0, 0, 0] does
+    // not match a weight of [64], and that refusal would fail the graph.
+    static ge::graphStatus LeaveRangesOpen(gert::InferShapeRangeContext* /*context*/) {
+        return ge::GRAPH_SUCCESS;
     }
 
     static ge::graphStatus MakeTiling(gert::TilingContext* context) {

@@ -74,6 +74,29 @@ void Call(uint32_t (*function)(Context*), Context& context, const char* what, in
     }
 }
 
+// How GE finds the ranges of unknown sizes where an operator has no function for them. The ranges that its
+// own operators hand on start at 0.
+void InferShapeAtLeastSizes(const OpRecord& op, Node node) {
+    bool anyUnknown = false;
+    for (Operand& input : node.inputs) {
+        gert::Shape& shape = input.shape.MutableOriginShape();
+        for (size_t axis = 0; axis < shape.GetDimNum(); ++axis) {
+            if (shape.GetDim(axis) == -2) {
+                return;  // an unknown rank has no ranges
+            }
+            if (shape.GetDim(axis) == -1) {
+                shape.SetDim(axis, 0);
+                anyUnknown = true;
+            }
+        }
+    }
+    if (anyUnknown) {
+        Constructible<gert::InferShapeContext> context(node);
+        Call<gert::InferShapeContext>(op.functions.inferShape, context, "InferShape at the least sizes",
+                                      kInferenceError);
+    }
+}
+
 }  // namespace
 
 Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph) {
@@ -104,6 +127,9 @@ Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph) 
 }
 
 void InferShape(const OpRecord& op, Node& node) {
+    if (op.functions.inferShapeRange == nullptr) {
+        InferShapeAtLeastSizes(op, node);
+    }
     Constructible<gert::InferShapeContext> context(node);
     Call<gert::InferShapeContext>(op.functions.inferShape, context, "InferShape", kInferenceError);
 }

@@ -127,6 +127,7 @@ void RegisterFunctions(const char* opType, const OpFunctions& functions) {
     const std::lock_guard lock(TheRegistry().mutex);
     OpFunctions& kept = TheRegistry().ops[opType].functions;
     KeepFirst(kept.inferShape, functions.inferShape);
+    KeepFirst(kept.inferShapeRange, functions.inferShapeRange);
     KeepFirst(kept.inferDataType, functions.inferDataType);
     KeepFirst(kept.tiling, functions.tiling);
 }

@@ -94,6 +94,15 @@ def test_an_absent_input_shifts_instance_indices_only_in_a_graph(vendor, in_grap
     assert (report["instance_1"], report["ir_1"], report["ir_2"]) == (instance_1, -1, 8)
 
 
+def test_with_no_range_function_unknown_sizes_are_tried_at_zero_as_in_ge(vendor):
+    def infer(shape):
+        return host.infer_shapes("ProbeV2", [(shape, torch.float32), None, ([8], torch.float32)], [True])
+
+    assert infer([3]) == infer([-2])
+    with pytest.raises(ValueError, match="InferShape at the least sizes refused"):
+        infer([-1])
+
+
 def test_tiling_sees_the_chosen_chip(probe):
     with aclnn.use_soc("Ascend910B3"):
         assert probe(X)["cores"] == 40

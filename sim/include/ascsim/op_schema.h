@@ -11,6 +11,7 @@
 namespace gert {
 class InferDataTypeContext;
 class InferShapeContext;
+class InferShapeRangeContext;  // never defined: the stand-in has no shape ranges
 class TilingContext;
 }  // namespace gert
 
@@ -46,6 +47,7 @@ struct OpFunctions {
     uint32_t (*inferShape)(gert::InferShapeContext*) = nullptr;
     uint32_t (*inferDataType)(gert::InferDataTypeContext*) = nullptr;
     uint32_t (*tiling)(gert::TilingContext*) = nullptr;
+    uint32_t (*inferShapeRange)(gert::InferShapeRangeContext*) = nullptr;
 };
 
 ASCSIM_HOST_API void RegisterOpDef(const OpSchema& schema);

@@ -136,6 +136,10 @@ public:
         functions_.inferShape = function;
         return *this;
     }
+    OpDef& SetInferShapeRange(gert::OpImplRegisterV2::InferShapeRangeKernelFunc function) {
+        functions_.inferShapeRange = function;
+        return *this;
+    }
     OpDef& SetInferDataType(gert::OpImplRegisterV2::InferDataTypeKernelFunc function) {
         functions_.inferDataType = function;
         return *this;

@@ -10,6 +10,7 @@ namespace gert {
 class OpImplRegisterV2 {
 public:
     using InferShapeKernelFunc = uint32_t (*)(InferShapeContext*);
+    using InferShapeRangeKernelFunc = uint32_t (*)(InferShapeRangeContext*);
     using InferDataTypeKernelFunc = uint32_t (*)(InferDataTypeContext*);
     using TilingKernelFunc = uint32_t (*)(TilingContext*);
 

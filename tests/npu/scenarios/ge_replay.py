@@ -43,6 +43,10 @@ GLUE = {
 }
 
 
+def spec_of(tensor):
+    return None if tensor is None else (tensor.shape, tensor.dtype)
+
+
 @dataclass
 class GraphRun:
     """One run of one graph."""
@@ -104,14 +108,27 @@ class GraphRun:
             attrs.append(ATTR_READERS[attr["kind"]](node.attr[attr["name"]]))
 
         inputs = [self.value_on(edge).contiguous() if edge else None for edge in node.input]
-        specs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in inputs]
+        specs = list(map(spec_of, inputs))
         shapes, dtypes = (
             host.infer_shapes(node.type, specs, attrs),
             host.infer_dtypes(node.type, specs, attrs),
         )
+        # For any other dtypes GE would cast operands, or find no kernel.
+        given = [spec and spec[1] for spec in specs] + dtypes
+        columns = [operand["dtypes"] for operand in definition["inputs"] + definition["outputs"]]
+        assert any(
+            all(dtype in (None, getattr(torch, name)) for dtype, name in zip(given, listed, strict=True))
+            for listed in zip(*columns, strict=True)
+        ), f"{node.type} lists no combination {given}"
         outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        # With static shapes, GE gives no memory to an optional output that no node reads.
+        read = {edge for op in self.graph.op for edge in op.input}
+        for port, operand in enumerate(definition["outputs"]):
+            if operand["optional"] and f"{node.name}:{port}" not in read:
+                outputs[port] = expected[port] = None
+        tiling = host.tile(node.type, specs, attrs, list(map(spec_of, outputs)), in_graph=True)
         # So the launch below, which is an aclnn call, runs the kernel on the tiling that GE would get.
-        assert host.tile(node.type, specs, attrs, in_graph=True) == host.tile(node.type, specs, attrs)
+        assert tiling == host.tile(node.type, specs, attrs)
         aclnn.run_on_sim(node.type, inputs, attrs, outputs)
         torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
 
@@ -121,6 +138,8 @@ class GraphRun:
         ]
         for early, final in zip(host.infer_shapes(node.type, declared, attrs), shapes, strict=True):
             assert all(size in (-1, actual) for size, actual in zip(early, final, strict=True))
+        # After a Reshape, GE may know none of the first input's sizes, and all of the others'.
+        host.infer_shapes(node.type, [([-1] * len(specs[0][0]), specs[0][1]), *specs[1:]], attrs)
         return any(-1 in spec[0] for spec in declared if spec)
 
 

@@ -1,6 +1,7 @@
 """Graph mode under the real torchair. Nothing here registers a converter."""
 
 import io
+import math
 import runpy
 import sys
 from contextlib import redirect_stdout
@@ -11,6 +12,7 @@ import dit
 import pytest
 import torch
 from ge_replay import run_compiled, torchair
+from torch.utils._pytree import tree_leaves
 
 import normkit
 from normkit.tools.cases import CASES
@@ -20,6 +22,15 @@ def loss_and_gradients(model, block, device, tokens):
     x, condition, target = dit.make_batch(0, device, tokens)
     loss = (model(x.requires_grad_(), condition) - target).square().mean()
     return loss, torch.autograd.grad(loss, [x, *block.parameters()])
+
+
+def first_and_last_of_each_operator(cases):
+    ends = [{case.operator.name: case for case in order} for order in (cases[::-1], cases)]
+    return list({case.name: case for end in ends for case in end.values()}.values())
+
+
+def small_arguments(case):
+    return case.arguments(min(case.verify_shapes, key=math.prod), torch.bfloat16, "npu")
 
 
 def compile_block(dynamic, token_counts):
@@ -52,13 +63,9 @@ def check_a_block_compiles_once_for_dynamic_shapes():
 
 
 def check_every_operator_becomes_its_own_node():
-    # The first and last of each. Their strided inputs reach a GE node dense, with no views.
-    ends = [{case.operator.name: case for case in order} for order in (CASES[::-1], CASES)]
-    cases = list({case.name: case for end in ends for case in end.values()}.values())
-    shapes = [min(case.verify_shapes, key=lambda shape: torch.Size(shape).numel()) for case in cases]
-    arguments = [
-        case.arguments(shape, torch.bfloat16, "npu") for case, shape in zip(cases, shapes, strict=True)
-    ]
+    # Their strided inputs reach a GE node dense, with no views.
+    cases = first_and_last_of_each_operator(CASES)
+    arguments = list(map(small_arguments, cases))
     overloads = [case.operator.overload for case in cases]
 
     def call_all(arguments):
@@ -67,6 +74,23 @@ def check_every_operator_becomes_its_own_node():
     (run,) = run_compiled(call_all, lambda compiled: compiled(arguments), dynamic=False)
     assert [node.type for node in run.nodes] == [case.operator.op_type for case in cases]
     run.replay()
+
+
+def check_the_backward_graph_of_each_kind_of_training_step():
+    cases = first_and_last_of_each_operator([case for case in CASES if case.step])
+    arguments = [case.trained(small_arguments(case)) for case in cases]
+
+    def call_all(arguments):
+        return tree_leaves([case.step.fused(*args) for case, args in zip(cases, arguments, strict=True)])
+
+    def train(compiled):
+        outputs = compiled(arguments)
+        torch.autograd.backward(outputs, [torch.randn(out.shape).to(out) for out in outputs])
+
+    forward, backward = run_compiled(call_all, train, dynamic=False)
+    assert len(backward.nodes) == len(forward.nodes) >= len(cases)
+    forward.replay()
+    backward.replay()
 
 
 def check_arguments_may_be_named_or_left_out():

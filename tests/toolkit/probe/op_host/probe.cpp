@@ -42,6 +42,10 @@ ge::graphStatus Tile(gert::TilingContext* context) {
     return context->SetBlockDim(1);
 }
 
+ge::graphStatus RefuseEmptyX(gert::InferShapeContext* context) {
+    return context->GetInputShape(0)->GetDim(0) == 0 ? ge::GRAPH_FAILED : ge::GRAPH_SUCCESS;
+}
+
 }  // namespace
 
 namespace ops {
@@ -62,6 +66,7 @@ public:
         Attr("ints").AttrType(OPTIONAL).ListInt({4, 2});
         Attr("floats").AttrType(OPTIONAL).ListFloat({1.5F});
         Attr("last").AttrType(OPTIONAL).Float(2.0F);
+        SetInferShape(RefuseEmptyX);
         AICore().SetTiling(Tile).AddConfig("ascend910b").AddConfig("ascend910_93");
     }
 };
