@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import normkit
+from loss_formula import assert_loss_is_right, loss_inputs
 from normkit.cpu import library
 from support import (
     DTYPES,
@@ -76,6 +77,15 @@ def test_the_rotation_at_every_tail_and_dtype(interleaved):
         x = randn(3, 2, turned + turned % 5, dtype=dtype)
         tables = randn(2, 3, 1, turned if turned % 7 < 4 else turned // 2, dtype=DTYPES[turned % 11 % 3])
         assert_rope_is_right(x, *tables, norm=norm, interleaved=interleaved, rotary_dim=turned)
+
+
+def test_the_loss_at_every_tail_and_dtype():
+    forms = itertools.cycle(itertools.product([False, True], DTYPES))
+    for classes in (*range(2, 36), 64, 4097, 9000):
+        with_entropy, dtype = next(forms)
+        logits, targets = loss_inputs(5, classes, dtype=dtype)
+        logits[0, 0], logits[1, -1] = -math.inf, math.nan
+        assert_loss_is_right(logits - 100, targets, temperature=0.7, with_entropy=with_entropy)
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])

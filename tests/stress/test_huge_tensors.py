@@ -20,6 +20,8 @@ COPIES = 4800
             for backend in ("cpu", "sim")
             for name in ("ada_layer_norm", "ada_layer_norm_grad")
         ),
+        ("cpu", "token_log_probs_grad"),
+        ("sim", "token_log_probs_grad"),
         ("sim", "softmax_grad"),
         ("sim", "sync_batch_norm_backward_elemt"),
     ],
@@ -30,7 +32,7 @@ def test_each_copy_of_a_block_gets_the_blocks_result(backend, name):
         return isinstance(arg, torch.Tensor) and arg.shape[: len(like)] == like
 
     def repeated(arg):
-        return arg.repeat(COPIES, 1, 1) if is_shaped(arg, BLOCK[:1]) else arg
+        return arg.repeat(COPIES, *[1] * (arg.dim() - 1)) if is_shaped(arg, BLOCK[:1]) else arg
 
     case = select_cases([name])[0]
     args = case.arguments(BLOCK, torch.bfloat16)

@@ -5,6 +5,7 @@ import torch
 import torch_npu  # noqa: F401
 
 import normkit
+from loss_formula import head_inputs, over_head
 from normkit.tools.benchmark.measured import output_grads
 from normkit.tools.cases import CASES
 from support import assert_errors_pass, forward_backward, randn
@@ -44,6 +45,25 @@ def check_autocast_gives_pytorchs_dtypes():
     with torch.autocast("npu", torch.bfloat16):
         _, grad = forward_backward(lambda x: normkit.layer_norm(x, 8), [x], torch.ones(3, 8).npu())
     assert grad.dtype == x.dtype
+
+
+def check_the_loss_behind_a_head_follows_autocast():
+    head, targets = head_inputs((2, 260), 16, 50)
+
+    def step(device):
+        function = over_head(normkit.linear_log_probs, targets.to(device), with_entropy=True)
+        function = torch.autocast(device, torch.bfloat16)(function)
+        grads = tuple(torch.ones(2, *targets.shape).to(device))
+        return [t.cpu() for t in forward_backward(function, [t.to(device) for t in head], grads)]
+
+    with normkit.use_backend("sim"):
+        expected = step("cpu")
+    torch.testing.assert_close(step("npu"), expected)
+
+
+def check_a_target_out_of_range_gives_nan():
+    losses = normkit.cross_entropy(randn(3, 8).npu(), torch.tensor([8, 7, -1]).npu(), reduction="none")
+    assert losses.cpu().isnan().tolist() == [True, False, True]
 
 
 def check_a_freed_storage_is_refused():

@@ -5,6 +5,7 @@ import math
 import runpy
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,9 @@ from ge_replay import run_compiled, torchair
 from torch.utils._pytree import tree_leaves
 
 import normkit
+from loss_formula import loss_inputs
 from normkit.tools.cases import CASES
+from support import forward_backward
 
 
 def loss_and_gradients(model, block, device, tokens):
@@ -60,6 +63,23 @@ def check_a_block_compiles_with_static_shapes():
 
 def check_a_block_compiles_once_for_dynamic_shapes():
     compile_block(True, [6, 11])
+
+
+def check_the_loss_compiles_once_for_dynamic_shapes():
+    def use(compiled):
+        for shape in ((2, 5, 33), (3, 4, 50)):
+            logits, targets = loss_inputs(*shape)
+            expected = forward_backward(partial(normkit.cross_entropy, targets=targets), [logits], None)
+            found = forward_backward(partial(compiled, targets=targets.npu()), [logits.npu()], None)
+            torch.testing.assert_close(found, expected, check_device=False)
+
+    runs = run_compiled(normkit.cross_entropy, use, dynamic=True)
+    assert [[node.type for node in run.nodes] for run in runs] == [
+        ["NkTokenLogProbs"],
+        ["NkTokenLogProbsGrad"],
+    ] * 2
+    assert len({run.graph.name for run in runs}) == 2
+    assert all(run.replay() for run in runs)
 
 
 def check_every_operator_becomes_its_own_node():
