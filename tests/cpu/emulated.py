@@ -61,7 +61,7 @@ def served_by(command, instruction_set):
         def run(op_type, inputs, attrs, outputs):
             tensors = (*inputs, *outputs)
             server.stdin.write(struct.pack("32sqq", op_type.encode(), len(attrs), len(tensors)))
-            server.stdin.write(cpu._pack_attributes(attrs))
+            server.stdin.write(cpu._pack_attributes(op_type, attrs))
             storages = []
             for tensor in tensors:
                 if tensor is None or not tensor.numel():

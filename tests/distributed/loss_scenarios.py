@@ -18,6 +18,7 @@ from loss_formula import (
     over_head,
     score_grads,
 )
+from support import forward_backward
 
 SCENARIOS = Scenarios()
 RL = {"temperature": 0.7, "with_entropy": True}
@@ -85,6 +86,18 @@ def cross_entropy_eager_and_compiled(logits_lie):
         leaf = split(logits.detach(), logits_lie).requires_grad_()
         loss = function(leaf, given).full_tensor()
         torch.testing.assert_close((loss, torch.autograd.grad(loss, leaf)[0].full_tensor()), expected)
+
+
+@SCENARIOS.add(ranks=[2], backends=["cpu"])
+def a_split_head_compiles():
+    (hidden, weight, _), targets = head_inputs((5,), 8, 41)
+    function = over_head(normkit.linear_log_probs, split(targets), **RL)
+    tensors, grads = [split(hidden), split(weight, (S0,))], tuple(map(split, score_grads(targets, True)))
+    eager, compiled = (
+        [result.full_tensor() for result in forward_backward(form, tensors, grads)]
+        for form in (function, torch.compile(function, backend="aot_eager", fullgraph=True))
+    )
+    torch.testing.assert_close(compiled, eager)
 
 
 @SCENARIOS.add(ranks=[2], backends=["sim"])

@@ -96,6 +96,10 @@ def test_second_derivatives_and_forward_mode():
     leaves = [tensor.requires_grad_() for tensor in head]
     assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, leaves)
+    first = [
+        torch.autograd.grad(sum(function(*leaves)).sum(), leaves, create_graph=on) for on in (False, True)
+    ]
+    torch.testing.assert_close(*first)
 
 
 class Head(torch.nn.Linear):

@@ -5,7 +5,6 @@ unroll the loops, find that the two products are the same, and keep the logits.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -137,59 +136,55 @@ def _is_traced(hidden: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(hidden) not in (Tensor, torch.nn.Parameter)
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
-    """The five outputs of token_log_probs, for an autograd function to call."""
+def forward(call: Call) -> Any:
+    """The five outputs of token_log_probs, for an autograd function that uses the next two as well."""
+    if call.weight is None:
+        return TOKEN_LOG_PROBS(call.data, call.targets, *call.attributes)
     return (_opaque_forward if _is_traced(call.data) else _forward)(*call)
 
 
-def backward(call: Call, per_token: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
-    grads = (_opaque_backward if _is_traced(call.data) else _backward)(per_token, needed, *call)
-    return [grad if need else None for grad, need in zip(grads, needed, strict=True)]
-
-
-def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:4], *output[2:])
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[4:]
 
 
-def _differentiate(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None, *_: Any) -> Any:
+def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None, *_: Any) -> Any:
     *operands, maximum, total, moment = ctx.saved_tensors
     call, needed = Call(*operands, *ctx.options), ctx.needs_input_grad[:3]
-    grads = [grad_log_probs, grad_entropy if call.with_entropy else None]
-    moment = moment if call.with_entropy else None
-    if not torch.is_grad_enabled():
-        return *backward(call, [maximum, total, moment, *grads], needed), *[None] * 5
-    # Fresh views: with tied embeddings hidden is computed from weight, and that path is not this node's.
-    leaves = [t.view_as(t) if need else t for t, need in zip(operands, needed, strict=False)]
-    with torch.autocast(call.data.device.type, enabled=False):
-        results = TOKEN_LOG_PROBS(
-            call._replace(data=leaves[0], weight=leaves[1], bias=leaves[2]).whole_logits(),
-            call.targets,
-            *call.attributes,
-        )
-    grads = [torch.zeros_like(r) if g is None else g for r, g in zip(results, grads, strict=False)]
-    used = 1 + call.with_entropy
-    found = iter(
-        torch.autograd.grad(results[:used], list(compress(leaves, needed)), grads[:used], create_graph=True)
-    )
-    return *(next(found) if need else None for need in needed), *[None] * 5
+    logits = call.data if call.weight is None else None
+    if torch.is_grad_enabled():
+        # A second derivative must see how the logits and their statistics come about.
+        with torch.autocast(call.data.device.type, enabled=False):
+            logits = call.whole_logits()
+        maximum, total, moment = TOKEN_LOG_PROBS.run_reference(logits, call.targets, *call.attributes)[2:]
+    moment, grad_entropy = (moment, grad_entropy) if call.with_entropy else (None, None)
+    per_token = [maximum, total, moment, grad_log_probs, grad_entropy]
+    if logits is None:
+        grads = (_opaque_backward if _is_traced(call.data) else _backward)(per_token, needed, *call)
+    else:
+        (grad,) = TOKEN_LOG_PROBS_GRAD(logits, call.targets, *per_token, call.temperature, call.ignore_index)
+        grads = (grad, None, None)
+        if call.weight is not None:
+            grads = (grad @ call.weight.to(call.dtype), grad.T @ call.data.to(call.dtype), grad.sum(0))
+    return *(grad if need else None for grad, need in zip(grads, needed, strict=True)), *[None] * 5
 
 
 class _Eager(torch.autograd.Function):
     """Leaves the products in sight of profilers and dispatch modes."""
 
     forward = staticmethod(_forward)
-    setup_context = staticmethod(_keep)
-    backward = staticmethod(_differentiate)
+    setup_context = staticmethod(keep)
+    backward = staticmethod(backward)
 
 
-_opaque_forward.register_autograd(_differentiate, setup_context=_keep)
+_opaque_forward.register_autograd(backward, setup_context=keep)
 
 
 def run(call: Call) -> Any:
-    """The same outputs, with autograd."""
-    if transforms_active():
-        return TOKEN_LOG_PROBS(call.whole_logits(), call.targets, *call.attributes)
+    """The five outputs of token_log_probs, with autograd."""
+    if call.weight is None or transforms_active():
+        logits = call.data if call.weight is None else call.whole_logits()
+        return TOKEN_LOG_PROBS(logits, call.targets, *call.attributes)
     return (_opaque_forward if _is_traced(call.data) else _Eager.apply)(*call)  # type: ignore[no-untyped-call]

@@ -10,8 +10,9 @@ from normkit._torch_internals import transforms_active
 from normkit.backend import current_backend
 from normkit.functional import chunked_head, plain
 from normkit.functional.arguments import check_type
+from normkit.functional.chunked_head import Call
 from normkit.ops import checks
-from normkit.ops.loss import TOKEN_LOG_PROBS, scores
+from normkit.ops.loss import scores
 
 fx.wrap("scores")
 
@@ -33,13 +34,7 @@ def token_log_probs(
         ignore_index: A token with this target gives 0 and no gradient, and its logits are not read.
         with_entropy: Return ``(log_probs, entropy)``. Both have gradients.
     """
-    if plain.needs_plain_pytorch(logits, targets):
-        results = scores(logits, targets, temperature, ignore_index, with_entropy)
-    else:
-        _check({"logits": logits}, targets, temperature, ignore_index, with_entropy)
-        options = float(temperature), ignore_index, bool(with_entropy)
-        results = _run(chunked_head.Call(logits, None, None, targets, logits.dtype, *options))
-    return (results[0], results[1]) if with_entropy else results[0]
+    return _score({"logits": logits}, targets, temperature, ignore_index, with_entropy)
 
 
 def linear_log_probs(
@@ -57,24 +52,8 @@ def linear_log_probs(
     The backward makes the logits again. The products follow autocast, and otherwise take the wider dtype of
     hidden ``[..., H]`` and weight ``[V, H]``.
     """
-    if plain.needs_plain_pytorch(hidden, weight, targets, bias):
-        results = scores(
-            functional.linear(hidden, weight, bias), targets, temperature, ignore_index, with_entropy
-        )
-    else:
-        head = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
-        _check(head, targets, temperature, ignore_index, with_entropy)
-        if weight.dim() != 2 or not checks.same_sizes(weight.shape[1:], hidden.shape[-1:]):
-            raise ValueError(
-                f"weight must be [V, {hidden.size(-1)}] to match hidden, got {list(weight.shape)}"
-            )
-        checks.check_shape("bias", bias, weight.shape[:1], "weight")
-        dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-        options = float(temperature), ignore_index, bool(with_entropy)
-        results = _run(chunked_head.Call(hidden, weight, bias, targets, dtype, *options))
-    return (results[0], results[1]) if with_entropy else results[0]
+    head = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
+    return _score(head, targets, temperature, ignore_index, with_entropy)
 
 
 def cross_entropy(
@@ -92,29 +71,47 @@ def cross_entropy(
     return -log_probs.sum() if reduction == "sum" else -log_probs.sum() / (targets != ignore_index).sum()
 
 
-def _check(
+def _score(
     floats: dict[str, Any], targets: Any, temperature: Any, ignore_index: Any, with_entropy: Any
-) -> None:
+) -> Any:
+    """``floats`` has the logits, or what makes them."""
+    if plain.needs_plain_pytorch(*floats.values(), targets):
+        logits = floats["logits"] if "logits" in floats else functional.linear(*floats.values())
+        results = scores(logits, targets, temperature, ignore_index, with_entropy)
+    else:
+        results = _run(_checked_call(floats, targets, temperature, ignore_index, with_entropy))
+    return (results[0], results[1]) if with_entropy else results[0]
+
+
+def _checked_call(floats: dict[str, Any], targets: Any, temperature: Any, ignored: Any, entropy: Any) -> Call:
     """The operator would name its own operands, and see only a chunk or a shard of them."""
-    for name, tensor in (floats | {"targets": targets}).items():
+    tensors = floats | {"targets": targets}
+    for name, tensor in tensors.items():
         check_type(name, tensor, Tensor)
     check_type("temperature", temperature, float)
+    check_type("ignore_index", ignored, int)
+    check_type("with_entropy", entropy, bool)
     if isinstance(temperature, Tensor) and temperature.requires_grad:
-        raise TypeError(
-            "temperature gets no gradient, so it must not require one: divide the logits by it instead"
-        )
-    check_type("ignore_index", ignore_index, int)
-    check_type("with_entropy", with_entropy, bool)
-    checks.check_tensors(floats | {"targets": targets}, integers=["targets"])
-    checks.check_storage(**floats, targets=targets)
+        raise TypeError("temperature gets no gradient: to train it, divide the logits by it")
+    checks.check_tensors(tensors, integers=["targets"])
+    checks.check_storage(**tensors)
     checks.check_dtype("targets", targets, torch.int64, torch.int32)
-    name, data = next(iter(floats.items()))
+    split = [hasattr(tensor, "device_mesh") for tensor in tensors.values()]
+    if any(split) and not all(split[:-1]):
+        raise TypeError(f"{' and '.join(floats)} must be DTensors if any argument is")
+    (name, data), weight, bias = next(iter(floats.items())), floats.get("weight"), floats.get("bias")
     if data.dim() == 0:
         raise ValueError(f"{name} must have at least 1 axis, got []")
     checks.check_shape("targets", targets, data.shape[:-1], name)
-    split = [hasattr(tensor, "device_mesh") for tensor in floats.values()]
-    if not all(split) and (any(split) or hasattr(targets, "device_mesh")):
-        raise TypeError(f"{' and '.join(floats)} must be DTensors if any argument is")
+    dtype, device = data.dtype, data.device.type
+    if weight is not None:
+        if not checks.same_sizes(weight.shape[1:], data.shape[-1:]):
+            raise ValueError(f"weight must be [V, {data.size(-1)}] to match hidden, got {list(weight.shape)}")
+        checks.check_shape("bias", bias, weight.shape[:1], "weight")
+        dtype = torch.promote_types(dtype, weight.dtype)
+        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+    return Call(data, weight, bias, targets, dtype, float(temperature), ignored, bool(entropy))
 
 
 def _check_targets(targets: Tensor, classes: int, ignore_index: int) -> None:
@@ -129,7 +126,7 @@ def _check_targets(targets: Tensor, classes: int, ignore_index: int) -> None:
             )
 
 
-def _run(call: chunked_head.Call) -> list[Tensor]:
+def _run(call: Call) -> list[Tensor]:
     classes = call.data.size(-1) if call.weight is None else call.weight.size(0)
     layout = None
     if hasattr(call.data, "device_mesh"):
@@ -137,20 +134,12 @@ def _run(call: chunked_head.Call) -> list[Tensor]:
 
         layout = Layout(call.data, call.weight, call.targets)
         call = layout.local(call)
-    data, weight, targets = call.data, call.weight, call.targets
+    data, weight, bias, targets = call[:4]
     _check_targets(targets, classes, call.ignore_index)
     if weight is not None or not 2 <= data.dim() <= checks.MAX_RANK:
-        rows = data.reshape(targets.numel(), data.size(-1))
-        call = chunked_head.Call(rows, weight, call.bias, targets.reshape(-1), call.dtype, *call.attributes)
-    if layout is not None and layout.splits_vocabulary:
-        outputs = layout.score(call)
-    else:
-        outputs = (
-            TOKEN_LOG_PROBS(call.data, call.targets, *call.attributes)
-            if weight is None
-            else chunked_head.run(call)
-        )
-    results = [
-        r if r.dim() == targets.dim() else r.view(targets.shape) for r in outputs[: 1 + call.with_entropy]
-    ]
+        call = Call(data.reshape(targets.numel(), data.size(-1)), weight, bias, targets.flatten(), *call[4:])
+    outputs = (
+        layout.score(call) if layout is not None and layout.splits_vocabulary else chunked_head.run(call)
+    )
+    results = [output.view(targets.shape) for output in outputs[: 1 + call.with_entropy]]
     return results if layout is None else [layout.whole(result) for result in results]

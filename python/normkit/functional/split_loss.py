@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from normkit.functional import chunked_head
-from normkit.ops.loss import TOKEN_LOG_PROBS, TOKEN_LOG_PROBS_GRAD
+from normkit.functional.chunked_head import Call
 
 # A rank's own targets: the others are indices into its part.
 _IGNORED, _ELSEWHERE, _NOWHERE = -1, -2, -3
 
 
-def _merged(outputs: Sequence[Tensor], targets: Tensor, options: Any, mesh: Any, parts: Any) -> list[Tensor]:
+def _merged(outputs: Sequence[Tensor], call: Call, mesh: Any, parts: Any) -> tuple[Tensor, ...]:
     """The outputs for the whole vocabulary, from one all-gather of four or five numbers for each token."""
     log_probs, entropy, maximum, total, moment = outputs
-    _, temperature, _, with_entropy = options
+    targets, temperature, with_entropy = call.targets, call.temperature, call.with_entropy
     # A total of 0 is that of a part which is empty, or all -inf.
     maximum = maximum.masked_fill(total == 0, torch.finfo(maximum.dtype).min)
     at_target = (log_probs + total.log()).masked_fill(total == 0, -math.inf).masked_fill(targets < 0, 0)
@@ -34,40 +34,25 @@ def _merged(outputs: Sequence[Tensor], targets: Tensor, options: Any, mesh: Any,
     if with_entropy:
         moment = (factors * (moments[0] + gaps.masked_fill(factors == 0, 0) * totals)).sum(0)
         entropy = (total.log() - moment / total).masked_fill(targets == _IGNORED, 0)
-    return [log_probs.masked_fill(targets == _IGNORED, 0), entropy, maximum, total, moment]
+    return log_probs.masked_fill(targets == _IGNORED, 0), entropy, maximum, total, moment
 
 
 class _SplitVocabulary(torch.autograd.Function):
-    """Without a weight, the data is the logits."""
-
     @staticmethod
-    def forward(
-        ctx: Any, data: Tensor, weight: Any, bias: Any, targets: Tensor, options: Any, split: Any
-    ) -> Any:
+    def forward(ctx: Any, data: Tensor, weight: Any, bias: Any, call: Call, mesh: Any, parts: Any) -> Any:
         # Any class will do for a target that lies elsewhere: only the statistics are used.
-        stand_ins = targets.masked_fill(targets < _IGNORED, 0)
-        if weight is None:
-            outputs = TOKEN_LOG_PROBS(data, stand_ins, *options[1:])
-        else:
-            outputs = chunked_head.forward(chunked_head.Call(data, weight, bias, stand_ins, *options))
-        log_probs, entropy, *statistics = _merged(outputs, targets, options, *split)
-        ctx.save_for_backward(data, weight, bias, targets, *statistics)
-        ctx.options = options
-        return log_probs, entropy
+        stand_ins = call.targets.masked_fill(call.targets < _IGNORED, 0)
+        outputs = _merged(
+            chunked_head.forward(Call(data, weight, bias, stand_ins, *call[4:])), call, mesh, parts
+        )
+        chunked_head.keep(ctx, (data, weight, bias, *call[3:]), outputs)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad_log_probs: Tensor, grad_entropy: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("the loss has no second derivative across a split vocabulary")
-        *operands, maximum, total, moment = ctx.saved_tensors
-        call = chunked_head.Call(*operands, *ctx.options)
-        of_entropy = (moment, grad_entropy) if call.with_entropy else (None, None)
-        per_token = [maximum, total, of_entropy[0], grad_log_probs, of_entropy[1]]
-        if call.weight is None:
-            return *TOKEN_LOG_PROBS_GRAD(
-                call.data, call.targets, *per_token, call.temperature, call.ignore_index
-            ), *[None] * 5
-        return *chunked_head.backward(call, per_token, ctx.needs_input_grad[:3]), None, None, None
+        return chunked_head.backward(ctx, *grads)[:6]
 
 
 class Layout:
@@ -95,7 +80,7 @@ class Layout:
         tensor = tensor if tuple(lies) == tensor.placements else tensor.redistribute(self._mesh, lies)
         return tensor.to_local(grad_placements=gradient_lies)
 
-    def local(self, call: chunked_head.Call) -> chunked_head.Call:
+    def local(self, call: Call) -> Call:
         """This rank's parts. Targets that are no DTensor count as replicated."""
         data, weight, bias, targets = call[:4]
         if not isinstance(targets, DTensor):
@@ -107,9 +92,9 @@ class Layout:
             summed = [lies if lies.is_replicate() else Partial() for lies in self._tokens]
             head = self._placements(Shard(0), self._whole), self._placements(Shard(0), summed)
             weight, bias = self._part(weight, *head), None if bias is None else self._part(bias, *head)
-        return chunked_head.Call(data, weight, bias, self._part(targets, self._tokens), *call[4:])
+        return Call(data, weight, bias, self._part(targets, self._tokens), *call[4:])
 
-    def score(self, call: chunked_head.Call) -> Any:
+    def score(self, call: Call) -> Any:
         """The log-probabilities and entropies of this rank's tokens, where the vocabulary is split."""
         first, size = 0, self._classes
         for mesh_dim, by_class in enumerate(self._by_class):
@@ -121,9 +106,10 @@ class Layout:
         own = (targets - first).masked_fill((targets < first) | (targets >= first + size), _ELSEWHERE)
         own = own.masked_fill((targets < 0) | (targets >= self._classes), _NOWHERE)
         own = own.masked_fill(targets == call.ignore_index, _IGNORED)
-        options = call.dtype, call.temperature, _IGNORED, call.with_entropy
-        split = self._mesh, self._placements(Shard(0), self._whole)
-        return _SplitVocabulary.apply(*call[:3], own, options, split)  # type: ignore[no-untyped-call]
+        call = Call(
+            call.data, call.weight, call.bias, own, call.dtype, call.temperature, _IGNORED, call.with_entropy
+        )
+        return _SplitVocabulary.apply(*call[:3], call, self._mesh, self._placements(Shard(0), self._whole))  # type: ignore[no-untyped-call]
 
     def whole(self, result: Tensor) -> Tensor:
         strides = tuple(math.prod(self._shape[axis + 1 :]) for axis in range(len(self._shape)))
