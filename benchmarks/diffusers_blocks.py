@@ -1,4 +1,4 @@
-"""Memory traffic, launches and saved bytes of full-width blocks: stock, patched, and with trace=True.
+"""Memory traffic, launches and saved bytes of full-width blocks: stock, with trace=False, and patched.
 
 A step is a forward and a backward in bfloat16, with every parameter trained. Each operator but the matrix
 products and attention counts as one launch, which reads its operands and writes its results once. Views are
@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from normkit.tools.cli.common import print_table, show_progress
 
 HEAD = 128
-FORMS = {"stock": None, "patch(model)": False, "trace=True": True}
+FORMS = {"stock": None, "trace=False": False, "patch(model)": True}
 _NOT_COUNTED = ("mm", "bmm", "addmm", "baddbmm", "empty", "empty_like", "empty_strided", "_unsafe_view")
 _READ_NOTHING = ("zeros_like", "ones_like", "new_zeros", "new_empty_strided", "zero_", "fill_")
 

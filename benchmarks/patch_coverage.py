@@ -1,4 +1,4 @@
-"""Which of diffusers' transformer classes have no norm left unfused by patch(model, trace=True).
+"""Which of diffusers' transformer classes have no norm left unfused by patch(model).
 
 Each class is built from its default config with one block of each kind, and given a few random tokens. Its
 linear layers and convolutions are replaced by cheap functions, so their weights are never touched. The
@@ -239,7 +239,7 @@ def judge(cls: Any) -> list[str]:
     if (stock := stock_run(cls)) is None:
         return ["not built", "", ""]
     model, inputs, expected = stock
-    report = normkit.patch(model, trace=True)
+    report = normkit.patch(model)
     outputs, left = run(model, inputs)
     for ours, theirs in zip(outputs, expected, strict=True):
         if not torch.allclose(ours, theirs, rtol=0.01, atol=0.01, equal_nan=True):

@@ -1,4 +1,4 @@
-"""The host's time for a whole step of a tiny Flux and a tiny Wan, patched against stock.
+"""The host's time for a whole step of tiny models, and for generating a token, patched against stock.
 
 The tensors are so small that the kernels take next to nothing. Run `normkit build` first.
 """
@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,31 +21,68 @@ if "ASCEND_HOME_PATH" not in os.environ:
 import torch
 from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from torch import Tensor, nn, randn
+from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from normkit import native
 from normkit.tools.benchmark.timing import paired_ratio, sample_interleaved
 from normkit.tools.cli.common import print_table
 
 SIZES = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "num_layers": 2}
+NEW_TOKENS = 16
 
 
-def flux() -> tuple[nn.Module, dict[str, Any]]:
+def conditions(batch: int) -> dict[str, Any]:
+    return {"timestep": torch.ones(batch), "encoder_hidden_states": randn(batch, 5, 8)}
+
+
+def flux() -> nn.Module:
     widths = {"joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (4, 6, 6)}
-    inputs = {"hidden_states": randn(2, 6, 4), "pooled_projections": randn(2, 8)}
-    positions = {"img_ids": randn(6, 3), "txt_ids": randn(5, 3)}
-    return FluxTransformer2DModel(**SIZES, **widths, num_single_layers=2), inputs | positions
+    return FluxTransformer2DModel(**SIZES, **widths, num_single_layers=2)
 
 
-def wan() -> tuple[nn.Module, dict[str, Any]]:
-    widths = {"text_dim": 8, "freq_dim": 8, "ffn_dim": 32, "out_channels": 4, "rope_max_seq_len": 8}
-    return WanTransformer3DModel(**SIZES, **widths), {"hidden_states": randn(2, 4, 2, 4, 4)}
+def flux_inputs(batch: int, tokens: int) -> dict[str, Any]:
+    inputs = {"hidden_states": randn(batch, tokens, 4), "pooled_projections": randn(batch, 8)}
+    return inputs | {"img_ids": randn(tokens, 3), "txt_ids": randn(5, 3)} | conditions(batch)
+
+
+def wan() -> nn.Module:
+    widths = {"text_dim": 8, "freq_dim": 8, "ffn_dim": 32, "out_channels": 4, "rope_max_seq_len": 64}
+    return WanTransformer3DModel(**SIZES, **widths)
+
+
+def wan_inputs(batch: int, tokens: int) -> dict[str, Any]:
+    return {"hidden_states": randn(batch, 4, tokens // 3, 4, 4)} | conditions(batch)
+
+
+def qwen3() -> nn.Module:
+    widths = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
+    return Qwen3ForCausalLM(
+        Qwen3Config(**widths, num_hidden_layers=4, num_attention_heads=2, num_key_value_heads=1)
+    )
+
+
+def qwen3_inputs(batch: int, tokens: int) -> dict[str, Any]:
+    return dict.fromkeys(("input_ids", "labels"), torch.randint(64, (batch, tokens)))
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int, int], dict[str, Any]]]] = {
+    "Flux": (flux, flux_inputs),
+    "Wan": (wan, wan_inputs),
+    "Qwen3": (qwen3, qwen3_inputs),
+}
 
 
 def step(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-    output: Tensor = model(**inputs).sample
+    output: Tensor = model(**inputs)[0]
     output.sum().backward()
     model.zero_grad()
     return output
+
+
+def generate(model: Any, inputs: dict[str, Any]) -> Tensor:
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), NEW_TOKENS)
+    tokens: Tensor = model.generate(inputs["input_ids"], do_sample=False, **lengths)
+    return tokens
 
 
 def main() -> None:
@@ -52,24 +90,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=101)
     rounds, rows = parser.parse_args().rounds, []
     torch.set_num_threads(1)
-    for name, build in {"Flux": flux, "Wan": wan}.items():
-        stock, inputs = build()
-        inputs |= {"timestep": torch.ones(2), "encoder_hidden_states": randn(2, 5, 8)}
-        steps, first = {"stock": partial(step, stock, inputs)}, {}
-        for form, trace in {"patch(model)": False, "trace=True": True}.items():
-            model = copy.deepcopy(stock)
-            normkit.patch(model, strict=True, trace=trace)
-            steps[form], start = partial(step, model, inputs), time.process_time()
-            torch.testing.assert_close(steps[form](), steps["stock"](), rtol=1e-4, atol=1e-4)
-            first[form] = time.process_time() - start
-        times = sample_interleaved(steps, rounds, lambda: None)
-        for form, seconds in first.items():
-            ratio = "{:.2f} ({:.2f} to {:.2f})".format(*paired_ratio(times[form], times["stock"]))
-            rows.append(
-                [name, form, f"{statistics.median(times['stock']) * 1e3:.1f}", ratio, f"{seconds:.1f}"]
-            )
+    torch.manual_seed(0)
+    for name, run in [*((name, step) for name in MODELS), ("Qwen3", generate)]:
+        stock, inputs = MODELS[name][0]().train(run is step), MODELS[name][1](2, 6)
+        normkit.patch(model := copy.deepcopy(stock), strict=True)
+        runs, start = (
+            {"stock": partial(run, stock, inputs), "patched": partial(run, model, inputs)},
+            time.process_time(),
+        )
+        torch.testing.assert_close(runs["patched"](), runs["stock"](), rtol=1e-4, atol=1e-4)
+        first = time.process_time() - start
+        times = sample_interleaved(runs, rounds, lambda: None)
+        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*paired_ratio(times["patched"], times["stock"]))
+        what = "step" if run is step else f"{NEW_TOKENS} new tokens"
+        rows.append([name, what, f"{statistics.median(times['stock']) * 1e3:.1f}", ratio, f"{first:.1f}"])
     print(f"native call path: {native.status('cpu') or 'in use'}")
-    print_table(["model", "form", "stock ms", "time ratio (95% interval)", "first step, CPU s"], rows)
+    print_table(["model", "run", "stock ms", "time ratio (95% interval)", "first run, CPU s"], rows)
 
 
 if __name__ == "__main__":

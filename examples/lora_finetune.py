@@ -38,7 +38,7 @@ model.requires_grad_(False)
 model.add_adapter(LoraConfig(r=8, target_modules=["to_q", "to_k", "to_v", "to_out.0", "norm1.linear"]))
 model.to(args.device).enable_gradient_checkpointing()
 
-report = normkit.patch(model, trace=True)
+report = normkit.patch(model)
 
 latents, noise = torch.randn(2, 4, 16, 16).to(args.device)
 noise_levels = torch.rand(4).to(args.device)

@@ -4,10 +4,14 @@ Any of them may go in the next release. So none is touched at import but through
 fails only the feature that needs it, when it is used.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
 from operator import attrgetter
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -17,6 +21,7 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Backend = Callable[..., Any]
 
+MISSING: list[str] = []
 REPLICATE = "_replicate_for_data_parallel"
 _SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
@@ -35,12 +40,11 @@ def _find(path: str) -> Any:
     try:
         return attrgetter(path)(torch)
     except AttributeError:
+        MISSING.append(path)
         return missing
 
 
 below_autograd = _find("_C._AutoDispatchBelowAutograd")
-map_instances = _find("utils._pytree.tree_map_only")
-without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass")
 softmax_backward = _find("_softmax_backward_data")
 log_softmax_backward = _find("_log_softmax_backward_data")
 _functorch_active = _find("_C._are_functorch_transforms_active")
@@ -104,16 +108,20 @@ def dtensor_internals() -> Any:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
+def is_cut(module: nn.Module) -> bool:
+    """Whether it has hooks, its own torch.compile, or another library's code round its forward."""
+    forward = vars(module).get("forward")
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or not (forward is None or (type(forward) is MethodType and forward.__self__ is module))
     )
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     tables = nn.modules.module
     return bool(
         tables._global_forward_hooks
@@ -121,62 +129,6 @@ def has_global_hooks() -> bool:
         or tables._global_backward_hooks
         or tables._global_backward_pre_hooks
     )
-
-
-def version_of(tensor: Tensor) -> int:
-    """A count that rises with each in-place change. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def without_storage(cls: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
-    """An instance of a tensor subclass that has a shape, a dtype and a device, but no data."""
-    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
-
-
-def traced_value(node: object) -> Any:
-    """What Dynamo recorded as a node's result, or None."""
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
-def traced_tensor(node: object) -> Tensor | None:
-    """The node's result if it is an ordinary tensor: no DTensor, other subclass or torch.func wrapper."""
-    value = traced_value(node)
-    is_plain = (
-        type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided and not value.is_nested
-    )
-    return value if is_plain else None
-
-
-def run_while_tracing(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def wrap_backend_of_current_graph(wrap: Callable[[Backend], Backend]) -> None:
-    """Change the backend of the one graph that Dynamo is tracing now. Nothing global is touched."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    graph: Any = InstructionTranslator.current_tx().output
-    graph.compiler_fn = wrap(graph.compiler_fn)
-
-
-def find_backend(backend: str | Backend) -> Backend:
-    """The backend that ``torch.compile(backend=...)`` would use."""
-    import torch._dynamo
-
-    return _inductor if backend == "inductor" else torch._dynamo.lookup_backend(backend)
-
-
-def _inductor(graph: fx.GraphModule, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
-    import torch._inductor
-
-    of_mode = torch._inductor.list_mode_options(mode) if mode else {}
-    return torch._inductor.compile(graph, inputs, {**of_mode, **(options or {})})
-
-
-def has_children(module: nn.Module) -> bool:
-    return bool(module._modules)
 
 
 def descendants(module: nn.Module) -> list[nn.Module]:
@@ -188,11 +140,25 @@ def descendants(module: nn.Module) -> list[nn.Module]:
     return found[1:]
 
 
-def tensor_names(module: nn.Module) -> list[str]:
-    """Its own parameters and buffers, those that are None too."""
-    return [*module._parameters, *module._buffers]
+def classes_or_cuts(module: nn.Module) -> tuple[type | None, ...]:
+    """For each of its descendants the class, or None if it cuts a graph. Dynamo notices no later hook."""
+    hooked = _has_global_hooks()
+    return tuple([None if hooked or is_cut(part) else type(part) for part in descendants(module)])
 
 
+def is_followed() -> bool:
+    """Whether ``torch.jit.trace``, torch.func or forward-mode AD is following the operators."""
+    return bool(_is_jit_tracing() or transforms_active())
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises with each in-place change of the tensor, or of one that was detached from it."""
+    return tensor._version
+
+
+_is_jit_tracing = _find("_C._is_tracing")
+has_function_modes = _find("_C._is_torch_function_mode_enabled")
+without_function_modes = _find("_C.DisableTorchFunction")
 next_autograd_number = _find("_C._autograd._get_sequence_nr")
 _current_autograd_node = _find("_C._current_autograd_node")
 _top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -210,39 +176,21 @@ def current_pack_hook() -> object:
     return hooks and hooks[0]
 
 
-def pop_dispatch_modes() -> list[Any]:
-    popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    if popped:
-        _flag_dispatch_modes([])
-    return popped
+# The graphs that Dynamo makes
 
 
-def push_dispatch_modes(popped: list[Any]) -> None:
-    for mode in reversed(popped):
-        torch._C._push_on_torch_dispatch_stack(mode)
-    if popped:
-        _flag_dispatch_modes(popped)
+def traced_value(node: object) -> Any:
+    """What Dynamo recorded as a node's result, or None."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
-def _flag_dispatch_modes(modes: list[Any]) -> None:
-    """An older Dynamo goes by these flags, and not by the stack."""
-    flags = torch.utils._python_dispatch
-    flags._is_in_non_infra_torch_dispatch_mode = not all(mode.is_infra_mode() for mode in modes)
-    if hasattr(flags, "_is_in_any_mode_without_ignore_compile_internals"):
-        flags._is_in_any_mode_without_ignore_compile_internals = not all(
-            mode.ignore_compile_internals() for mode in modes
-        )
-
-
-@contextmanager
-def only_fake_tensors() -> Iterator[None]:
-    """New tensors have no data, and refuse to give an address. No dispatch mode outside sees them."""
-    from torch._functorch import config
-
-    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        mode = torch._subclasses.FakeTensorMode()
-    with torch.utils._python_dispatch._disable_current_modes(), mode:
-        yield
+def traced_tensor(node: object) -> Tensor | None:
+    """The node's result if it is an ordinary tensor: no DTensor, other subclass or torch.func wrapper."""
+    value = traced_value(node)
+    is_plain = (
+        type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided and not value.is_nested
+    )
+    return value if is_plain else None
 
 
 def set_traced_value(node: fx.Node, value: Any) -> None:
@@ -289,24 +237,225 @@ def checkpoint_options(body: fx.GraphModule) -> dict[str, Any]:
     )
 
 
-@run_while_tracing
-def is_exporting() -> bool:
-    """Called from code that Dynamo is tracing: whether that is for ``torch.export``."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().output.export)
+def ends_in_a_cut(graph_module: Any) -> bool:
+    return bool(graph_module.compile_subgraph_reason.graph_break)
 
 
-def is_recompile_limit(error: Exception) -> bool:
-    """The exception has been renamed twice."""
-    return "LimitHit" in type(error).__name__ or "LimitExceeded" in type(error).__name__
+# Dynamo itself
 
 
-def never_failing_to_compile(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """A frame that Dynamo fails on runs as it is."""
-    return torch._dynamo.config.patch(suppress_errors=True)(compiled)  # type: ignore[no-any-return]
+def wrap_backend_of_current_graph(wrap: Callable[[Backend], Backend]) -> None:
+    """Change the backend of the one graph that Dynamo is tracing now, unless that is for an export."""
+    try:
+        graph: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        if not graph.export:
+            graph.compiler_fn = wrap(graph.compiler_fn)
+    except AttributeError as error:
+        warnings.warn(f"normkit cannot fuse under torch.compile: {error}", RuntimeWarning, stacklevel=2)
 
 
-def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs the graphs that the function has already, and the function itself where none fits."""
-    return torch._dynamo.run(function)  # type: ignore[no-any-return]
+def find_backend(backend: str | Backend) -> Backend:
+    """The backend that ``torch.compile(backend=...)`` would use."""
+    import torch._dynamo
+
+    return _inductor if backend == "inductor" else torch._dynamo.lookup_backend(backend)
+
+
+def _inductor(graph: fx.GraphModule, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
+    import torch._inductor
+
+    of_mode = torch._inductor.list_mode_options(mode) if mode else {}
+    return torch._inductor.compile(graph, inputs, {**of_mode, **(options or {})})
+
+
+def is_dynamo_off() -> bool:
+    dynamo = torch._dynamo
+    is_eager = dynamo.eval_frame._stance.stance == "force_eager"
+    return is_eager or dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
+set_frame_callback = _find("_C._dynamo.eval_frame.set_eval_frame")
+"""The callback is shown each Python frame for which it has given no code that fits, before that runs."""
+
+
+def has_own_dynamo(function: object) -> bool:
+    """Whether the function went through ``torch.compile`` or ``torch.compiler.disable``."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def is_resumed(code: Any) -> bool:
+    """Whether this is the rest of a function after a cut."""
+    return bool(code.co_name.startswith("torch_dynamo_resume_in"))
+
+
+@cache
+def untraced_frame(*, with_callees: bool, for_good: bool = False) -> Any:
+    """A callback's answer. Unless it is for good, the code stays open to someone's torch.compile."""
+    if torch.__version__ < "2.7":
+        return None
+    types: Any = torch._dynamo.types
+    callees = types.FrameAction.SKIP if with_callees else types.FrameAction.DEFAULT
+    return types.ConvertFrameReturn(types.FrameExecStrategy(types.FrameAction.SKIP, callees), for_good)
+
+
+def is_dynamos_own(frame: Any) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._compile")))
+
+
+def traced_frame(
+    backend: Backend, offer: tuple[Any, ...], is_cut: Callable[[nn.Module], bool], *, any_size: bool
+) -> tuple[Any, Any]:
+    """A callback's answer to the arguments that it was offered, and the code in that answer.
+
+    Raises:
+        Exception: Dynamo cannot trace the frame.
+    """
+    from torch._dynamo import codegen, config, convert_frame, decorators, hooks
+
+    # The caller counts what it spends. FSDP's modules go unguarded by default, but layers share graphs here.
+    settings = {
+        **dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), sys.maxsize),
+        **dict.fromkeys(("allow_empty_graphs", "allow_unspec_int_on_nn_module"), True),
+        **dict.fromkeys(("skip_fsdp_guards", "error_on_recompile", "capture_scalar_outputs"), False),
+        "record_runtime_overhead": False,
+    }
+    frame, cache_entry, frame_state = offer
+    with convert_frame.compile_lock, ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        stack.enter_context(config.patch({key: on for key, on in settings.items() if hasattr(config, key)}))
+        _add_cuts(stack, is_cut)
+        _leave_the_device_off(stack)
+        _replace(stack, decorators, "disable", _disable_cheaply)
+        _replace(stack, codegen.PyCodegen, "load_import_from", _import_cheaply)
+        if any_size:
+            _make_sizes_symbolic(stack)
+        convert: Any = convert_frame.convert_frame_assert(backend, one_graph=False)
+        answer = convert(frame, cache_entry, hooks.Hooks(), frame_state)
+    guarded = getattr(answer, "guarded_code", answer)
+    if not hasattr(guarded, "code"):
+        raise RuntimeError(getattr(answer, "skip_reason", None) or "Dynamo has skipped it")
+    return answer, guarded.code
+
+
+def _replace(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Until the stack closes, the function is called through ``around``, as its first argument."""
+    from unittest import mock
+
+    original = getattr(owner, name)
+    stack.enter_context(
+        mock.patch.object(owner, name, lambda *args, **named: around(original, *args, **named))
+    )
+
+
+call_size, call_stride, call_storage_offset = Tensor.size, Tensor.stride, Tensor.storage_offset
+
+
+def _import_cheaply(original: Any, generator: Any, module: str, name: str) -> None:
+    """Dynamo's own functions of those names take 30 us for each size that a graph is told."""
+    original(
+        generator, __name__ if name in ("call_size", "call_stride", "call_storage_offset") else module, name
+    )
+
+
+def _disable_cheaply(original: Any, function: Any = None, *args: Any, **named: Any) -> Any:
+    """Our graphs hide themselves, at no cost for each call."""
+    is_hidden = getattr(function, "__module__", None) == "normkit.patching.frames"
+    return function if is_hidden else original(function, *args, **named)
+
+
+def _leave_the_device_off(stack: ExitStack) -> None:
+    """Dynamo reads its stream and its random state. A checkpoint raises if that starts the device."""
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device is None or torch.get_device_module(device).is_initialized():
+        return
+
+    def without_a_stream(original: Any, *args: Any) -> Any:
+        with ExitStack() as inner:
+            _replace(inner, torch.accelerator, "is_available", lambda _: False)
+            return original(*args)
+
+    for name in ("get_rng_state", "set_rng_state"):
+        _replace(stack, torch.cuda, name, lambda *_: None)
+    if hasattr(streams := getattr(torch._dynamo.variables, "streams", None), "SymbolicStreamState"):
+        _replace(stack, streams.SymbolicStreamState, "__init__", without_a_stream)  # type: ignore[union-attr]
+
+
+def _make_sizes_symbolic(stack: ExitStack) -> None:
+    """``dynamic=True`` would do that to each float too, such as an epsilon, and tie sizes that are equal."""
+    from torch._dynamo import config, variables
+    from torch.fx.experimental import _config
+
+    def symbolic(original: Any, *args: Any, **named: Any) -> Any:
+        with config.patch(assume_static_by_default=False):
+            return original(*args, **named)
+
+    stack.enter_context(_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+    _replace(stack, variables.builder, "_automatic_dynamic", symbolic)
+
+
+def _add_cuts(stack: ExitStack, is_cut: Callable[[nn.Module], bool]) -> None:
+    """Dynamo would take these into the graph, where they behave only nearly as the stock Python does."""
+    from torch._dynamo import exc, side_effects, symbolic_convert, variables
+
+    def cut(owner: Any, method: str, what: str, applies: Callable[..., Any] = lambda *_: True) -> None:
+        def around(original: Any, *args: Any, **named: Any) -> Any:
+            if applies(*args):
+                raise exc.Unsupported(f"{what} runs as stock Python")
+            return original(*args, **named)
+
+        _replace(stack, owner, method, around)
+
+    def is_older_than_the_call(_: Any, changed: Any) -> bool:
+        is_older = type(changed.mutation_type).__name__.endswith("Existing")
+        return is_older and "Cell" not in type(changed).__name__
+
+    def is_reentrant(_: Any, __: Any, ___: Any, options: Any) -> bool:
+        return "use_reentrant" not in options or options["use_reentrant"].as_python_constant() is not False
+
+    def call_wrapped(original: Any, function: Any, *args: Any) -> Any:
+        """A cache of constants, such as a test for a library, may be looked through."""
+        wrapper = function.wrapper_obj
+        if not has_own_dynamo(wrapper):
+            result = original(function, *args)
+            is_cached = hasattr(wrapper, "cache_info") and not wrapper.__module__.startswith("torch.")
+            if not is_cached or result.is_python_constant():
+                return result
+        raise exc.Unsupported("a cached or compiled function runs as stock Python")
+
+    def call_in_try(original: Any, frame: Any, *args: Any) -> None:
+        """A graph has no except clause, for an operator that raises as it runs."""
+        nodes = len(frame.output.graph.nodes)
+        original(frame, *args)
+        if len(frame.output.graph.nodes) > nodes and _has_except_clause(frame):
+            raise exc.Unsupported("a try block runs as stock Python")
+
+    _replace(stack, symbolic_convert.InstructionTranslatorBase, "call_function", call_in_try)
+    module, checkpoint = (
+        variables.UnspecializedNNModuleVariable,
+        variables.higher_order_ops.CheckpointHigherOrderVariable,
+    )
+    cut(
+        module,
+        "call_function",
+        "a hooked, wrapped or skipped module",
+        lambda called, *_: is_cut(called.value),
+    )
+    cut(variables.AutogradFunctionVariable, "call_apply", "an autograd.Function")
+    cut(variables.TensorVariable, "method_register_hook", "a hook on a tensor")
+    cut(side_effects.SideEffects, "check_allowed_side_effect", "a change of state", is_older_than_the_call)
+    cut(checkpoint, "call_function", "a reentrant checkpoint", is_reentrant)
+    _replace(stack, variables.functions.WrapperUserFunctionVariable, "call_function", call_wrapped)
+
+
+def _has_except_clause(frame: Any) -> bool:
+    entry = getattr(frame.current_instruction, "exn_tab_entry", None)  # From Python 3.11 on.
+    for handler in [entry.target] if entry else [block.target for block in frame.block_stack]:
+        start = frame.indexof[handler]
+        names = [
+            step.opname for step in frame.instructions[start : start + 8] if step.opname != "PUSH_EXC_INFO"
+        ]
+        if names[0] == "POP_TOP" or any("EXC_MATCH" in name for name in names):
+            return True
+    return False

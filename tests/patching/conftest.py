@@ -1,3 +1,4 @@
+import logging
 import sys
 from importlib import import_module
 
@@ -12,6 +13,10 @@ with pytest.MonkeyPatch.context() as hidden:
     import_module("diffusers")
     import_module("peft")
     import_module("transformers.modeling_utils")
+
+# pytest gives its handlers to each logger that does not propagate. If this one has any, Dynamo writes out
+# every graph and tensor for it, and tracing takes far longer.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture
@@ -65,3 +70,12 @@ def modulations(on_call):
 @pytest.fixture
 def fresh_dynamo():
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    """One rank is enough to run the code of the distributed wrappers."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()

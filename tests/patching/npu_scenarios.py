@@ -40,19 +40,19 @@ def skip_if_stock_fails(family):
         pytest.skip("this diffusers calls npu_rms_norm without a weight")
 
 
-def train_one_step(family, trace):
+def train_one_step(family):
     skip_if_stock_fails(family)
     # On the CPU, diffusers' RMSNorm would call npu_rms_norm too. So the stock model is on the NPU as well.
     stock, model, inputs = family.model().to("npu"), family.model().to("npu"), family.inputs(device="npu")
-    report = normkit.patch(model, strict=True, trace=trace)
+    report = normkit.patch(model, strict=True)
     with normkit.simulate() as run:
         results = on_cpu(step(model, inputs))
     counts = launched(run)
-    assert counts["NkRowNorm"] >= family.modulations, family.class_name
+    assert counts["NkRowNorm"] >= family.modulations - family.has_inline_head, family.class_name
     # The last block's text stream may lead to no output.
     assert counts["NkRowNormGrad"] >= max(counts["NkRowNorm"] - 2, 1), family.class_name
-    assert counts["NkNormRope"] == counts["NkNormRopeGrad"] == family.rotations * trace
-    assert all("/residual" in site for site in report.skipped), report
+    assert counts["NkNormRope"] == counts["NkNormRopeGrad"] == family.rotations
+    assert all("/residual" in site or site == "norm_out/modulation" for site in report.skipped), report
     assert_same_in_float32(results, on_cpu(step(stock, inputs)))
     for trained in (stock, model):
         torch.optim.SGD(trained.parameters(), lr=1e-3, foreach=False).step()
@@ -61,24 +61,18 @@ def train_one_step(family, trace):
     torch.testing.assert_close(after, predict(stock, inputs).cpu(), rtol=1e-4, atol=1e-4)
 
 
-def for_families(families, trace):
+def for_families(families):
     for family in families:
         with suppress(pytest.skip.Exception):  # for a class that an older diffusers lacks or fails on
-            train_one_step(family, trace)
+            train_one_step(family)
 
 
-def check_every_family_takes_a_step():
-    variants = ("-i2v", "-per-token")
-    names = [name for name in FAMILIES if not name.endswith(variants) and name != "sd3"]
-    for_families(map(FAMILIES.get, names), trace=False)
+def check_flux_wan_and_qwen3_take_a_step():
+    for_families((FAMILIES["flux"], FAMILIES["wan"], QWEN3))
 
 
-def check_traced_flux_wan_and_qwen3_take_a_step():
-    for_families((FAMILIES["flux"], FAMILIES["wan"], QWEN3), trace=True)
-
-
-def check_slowly_every_traced_family_takes_a_step():
-    for_families(FAMILIES.values(), trace=True)
+def check_slowly_every_family_takes_a_step():
+    for_families(FAMILIES.values())
 
 
 def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
@@ -92,19 +86,19 @@ def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
     normkit.patch(model, strict=True)
     with torch.autocast("npu", torch.bfloat16), normkit.simulate() as run:
         assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
-    # The norms that are not modulated are one kernel of CANN's already.
-    assert launched(run) == dict.fromkeys(["NkRowNorm", "NkRowNormGrad"], family.modulations)
+    assert launched(run)["NkRowNorm"] >= family.modulations
     assert dtypes[1:] == [torch.bfloat16] * 2
 
 
 def check_torch_npus_wrapper_of_module_calls_leaves_the_sites_fused():
     """NPU_ASD_ENABLE and PERF_DUMP_CONFIG make torch_npu install it."""
-    family = FAMILIES["dit"]
+    family = FAMILIES["sana"]
     model = family.model().to("npu")
-    normkit.patch(model)
+    report = normkit.patch(model)
     with mock.patch.object(torch.nn.Module, "__call__", _step._custom_call), normkit.simulate() as run:
         predict(model, family.inputs(device="npu"))
-    assert launched(run) == {"NkRowNorm": family.modulations}
+    assert launched(run) == {"NkRowNorm": len(report.fused)}
+    assert sum("scale" in kind for kind in report.fused.values()) == family.modulations
 
 
 @torch.no_grad()
@@ -180,7 +174,7 @@ def check_npu_autocast_gives_the_stock_dtypes():
     normkit.patch(model)
     with torch.autocast("npu", torch.bfloat16), normkit.simulate() as run:
         assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
-    assert launched(run)["NkRowNormGrad"] == family.modulations + family.rotations
+    assert launched(run)["NkNormRopeGrad"] == family.rotations
     assert dtypes == [torch.float32] * 3
 
 

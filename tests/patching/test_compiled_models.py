@@ -11,7 +11,7 @@ import normkit
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
-# Tracing all the families takes a minute, and test_traced_families.py puts them through the same pass.
+# Tracing all the families takes a minute, and test_families.py puts them through the same pass.
 QUICK = ["ltx-i2v"]
 
 
@@ -60,11 +60,11 @@ def gradients(block, run, tokens):
 
 
 def test_anyones_model_under_inductor_with_dynamic_shapes(modulations):
-    block = HomeMadeBlock()
-    assert list(normkit.patch(block).skipped) == ["first"]
+    block, stock = HomeMadeBlock(), HomeMadeBlock()
+    normkit.patch(block)
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for tokens in (5, 9):
-        torch.testing.assert_close(gradients(block, compiled, tokens), gradients(block, block, tokens))
+        torch.testing.assert_close(gradients(block, compiled, tokens), gradients(stock, stock, tokens))
     assert [call["norm"] for call in modulations] == ["layer", "rms"] * 2
 
 
@@ -93,7 +93,7 @@ def test_compiled_blocks_and_eager_ones_mix(modulations):
     for block in (*model.transformer_blocks, *model.single_transformer_blocks):
         block.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(predict(model, family.inputs()), expected)
-    assert [call["scale_offset"] for call in modulations] == [1, 1, 1, 1, 1, 0]
+    assert len(modulations) == family.modulations
 
 
 def test_compiled_blocks_share_one_graph():

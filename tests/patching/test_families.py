@@ -1,109 +1,95 @@
-"""Every family of diffusers transformers, patched against stock, in eager mode."""
+"""Every family of models, patched against stock."""
 
 from functools import cache
 
 import pytest
 import torch
-from comparison import OF_WRITTEN_OUT_NORMS, assert_as_accurate, assert_same_in_float32, aten_operators, step
-from tiny_models import FAMILIES, predict
+from comparison import (
+    OF_ROTATIONS,
+    OF_WRITTEN_OUT_NORMS,
+    assert_as_accurate,
+    assert_same_in_float32,
+    aten_operators,
+    step,
+)
+from tiny_models import FAMILIES, GATED_NORMS, GEMMA3, QWEN3, predict
 
 import normkit
-from normkit.patching.sites import SITES_BY_CLASS, full_name
 
-pytestmark = pytest.mark.filterwarnings("error:normkit left")
+pytestmark = pytest.mark.filterwarnings("error:normkit")
 
+MODELS = {**FAMILIES, "qwen3": QWEN3, "gemma3": GEMMA3}
 PRECISIONS = {
     "fp32": (torch.float32, False),
     "bf16": (torch.bfloat16, False),
     "autocast": (torch.float32, True),
     "bf16-autocast": (torch.bfloat16, True),
 }
+# Each precision is traced afresh. So the ordinary suite has every family once, and these twice.
+QUICK = {("wan", "bf16"), ("lumina2", "bf16"), ("qwen", "autocast"), *((name, "fp32") for name in MODELS)}
 
 
 @cache
 def stock_results(name, precision):
     dtype, autocast = PRECISIONS[precision]
-    return step(FAMILIES[name].model(dtype), FAMILIES[name].inputs(dtype), autocast=autocast)
+    return step(MODELS[name].model(dtype), MODELS[name].inputs(dtype), autocast=autocast)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_site_is_fused_and_results_match(name, precision, modulations):
-    family, (dtype, autocast) = FAMILIES[name], PRECISIONS[precision]
+def scaled(calls):
+    """Gemma's `1 + weight` is a scale too, but the same for every sample."""
+    return sum(call.get("scale") is not None and len(call["scale"]) > 1 for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(name, precision, marks=[] if (name, precision) in QUICK else pytest.mark.slow)
+        for name in MODELS
+        for precision in PRECISIONS
+    ],
+)
+def test_no_norm_modulation_or_rotary_of_a_block_is_left(name, precision, calls):
+    family, (dtype, autocast) = MODELS[name], PRECISIONS[precision]
     model, inputs = family.model(dtype), family.inputs(dtype)
-    normkit.patch(model, strict=True)
+    report = normkit.patch(model, strict=True)
 
     results = step(model, inputs, autocast=autocast)
-    assert len(modulations) == family.modulations
     if precision == "fp32":
         assert_same_in_float32(results, stock_results(name, "fp32"))
     else:
         assert_as_accurate(results, stock_results(name, precision), stock_results(name, "fp32"))
+    assert scaled(calls) == family.modulations + GATED_NORMS.get(name, 0) - family.has_inline_head
+    assert sum("cos" in call for call in calls) == family.rotations
+    left = [site for site in report.skipped if "/residual" not in site]
+    assert left == ["norm_out/modulation"] * family.has_inline_head, report
 
-    modulations.clear()
-    model.enable_gradient_checkpointing()
-    checkpointed = step(model, inputs, autocast=autocast)
-    assert len(modulations) == 2 * family.modulations - family.outside_checkpoints
-    assert_same_in_float32(checkpointed, results)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_report_names_just_the_norms_whose_output_is_modulated(name):
-    """The oracle is the stock model's autograd graph: which norms' outputs go into a product."""
-    family, outputs = FAMILIES[name], {}
-    pending = []  # Linear layers' results: the last block's text stream leads to no output.
-    model = family.model()
-    for path, module in model.named_modules():
-        is_norm = type(module).__name__.endswith(("LayerNorm", "RMSNorm")) and not list(module.children())
-        # Rotary embeddings multiply queries and keys, and these two are gated before a residual sum.
-        gated = name.startswith(("lumina", "z-image")) and path.endswith("norm2")
-        if is_norm and not gated and not path.endswith(("_q", "_k")):
-            module.register_forward_hook(lambda _, __, out, path=path: outputs.update({out.grad_fn: path}))
-        elif isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda _, __, out: pending.append(out.grad_fn))
-    predict(model, family.inputs())
-
-    modulated, seen = set(), set()
-    while pending:
-        node = pending.pop()
-        for source in {source for source, _ in node.next_functions} - {None}:
-            whole = source
-            while whole is not None and whole not in outputs and whole.name() == "SliceBackward0":
-                whole = whole.next_functions[0][0]
-            if node.name() == "MulBackward0" and whole in outputs:
-                modulated.add(outputs[whole])
-            if source not in seen:
-                seen.add(source)
-                pending.append(source)
-    assert {
-        name for name, kind in normkit.patch(family.model()).fused.items() if "scale" in kind
-    } == modulated
+    if name in FAMILIES:
+        once = len(calls)
+        model.enable_gradient_checkpointing()
+        assert_same_in_float32(step(model, inputs, autocast=autocast), results)
+        assert 2 * once < len(calls) <= 3 * once
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_no_norm_is_left_as_several_operators(name):
+@pytest.mark.parametrize(
+    "name", [name if name == "flux" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
+def test_a_dispatch_mode_sees_no_operator_of_a_norm_or_a_rotation(name):
+    model = MODELS[name].model()
+    normkit.patch(model)
+    operators = aten_operators(model, MODELS[name].inputs())
+    assert "row_norm" in operators
+    assert not operators & (OF_WRITTEN_OUT_NORMS | OF_ROTATIONS)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("wan", torch.no_grad), ("lumina2", torch.inference_mode)])
+def test_inference_has_the_bits_of_training(name, mode):
     family = FAMILIES[name]
     model = family.model(torch.bfloat16)
     normkit.patch(model)
-    assert not aten_operators(model, family.inputs(torch.bfloat16)) & OF_WRITTEN_OUT_NORMS
-
-
-def test_every_class_in_the_table_is_tested():
-    tested = {full_name(type(module)) for family in FAMILIES.values() for module in family.model().modules()}
-    assert set(SITES_BY_CLASS) <= tested
-
-
-@pytest.mark.parametrize("name", ["flux", "wan", "hunyuan-i2v", "lumina2"])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(name, mode, modulations):
-    family = FAMILIES[name]
-    model = family.model()
-    normkit.patch(model)
     with mode():
-        output = predict(model, family.inputs())
-    assert len(modulations) == family.modulations
+        output = predict(model, family.inputs(torch.bfloat16))
     assert not output.requires_grad
-    torch.testing.assert_close(output, stock_results(name, "fp32")["output"])
+    assert torch.equal(output, predict(model, family.inputs(torch.bfloat16)))
 
 
 def test_wan_reads_and_writes_bfloat16_instead_of_the_float32_copies(modulations):

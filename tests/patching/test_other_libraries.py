@@ -3,7 +3,6 @@
 import copy
 import io
 import itertools
-import warnings
 from contextlib import ExitStack
 
 import accelerate
@@ -19,8 +18,8 @@ from torch.nn.utils import parametrize
 
 import normkit
 
-both_forms = pytest.mark.parametrize("trace", [False, True], ids=["eager", "traced"])
-may_warn = pytest.mark.filterwarnings("ignore:normkit (cannot fuse|runs what)")
+both_forms = pytest.mark.parametrize("trace", [False, True], ids=["norms", "blocks"])
+pytestmark = pytest.mark.filterwarnings("error:normkit")
 
 
 class Same(nn.Module):
@@ -53,7 +52,6 @@ WRAPPERS = {
 }
 
 
-@may_warn
 @both_forms
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @torch.no_grad()
@@ -69,12 +67,11 @@ def test_patch_and_unpatch_in_any_order_with_a_wrapper(wrapper, trace, calls):
             if not trace or not our_turns[0] <= turn < our_turns[1] - 1:
                 torch.testing.assert_close(model(*inputs()), expected)
             assert not calls or our_turns[0] <= turn < our_turns[1]
-        normkit.patch(model, strict=False)
+        normkit.patch(model, trace=False)
         torch.testing.assert_close(model(*inputs()), expected)
         assert len(calls) == 1
 
 
-@may_warn
 def test_unpatch_beneath_offloading_gives_the_stock_model(calls):
     family = FAMILIES["cogvideox"]
     model = family.model()
@@ -83,45 +80,42 @@ def test_unpatch_beneath_offloading_gives_the_stock_model(calls):
     accelerate.cpu_offload(model, torch.device("cpu"))
     torch.testing.assert_close(predict(model, family.inputs()), expected)
     normkit.unpatch(model)
+    calls.clear()
     assert torch.equal(predict(model, family.inputs()), expected)
     assert not calls
 
 
-@both_forms
-def test_leaf_level_offloading_gets_one_warning_and_keeps_the_norms_fused(trace, calls):
-    family = FAMILIES["z-image"]
+def test_leaf_level_offloading_keeps_the_norms_and_rotaries_fused(calls):
+    family = FAMILIES["flux"]
     model, cpu = family.model(), torch.device("cpu")
     expected = predict(model, family.inputs())
-    report = normkit.patch(model, trace=trace)
-    norms = len(report.fused)
+    report = normkit.patch(model)
     diffusers.hooks.apply_group_offloading(model, cpu, cpu, offload_type="leaf_level")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.testing.assert_close(predict(model, family.inputs()), expected)
-    assert sum("normkit" in str(warning.message) for warning in caught) == 1
-    assert "offloading" in report.skipped["layers.0.attention_norm1"]
-    assert len(calls) == norms
+    torch.testing.assert_close(predict(model, family.inputs()), expected)
+    assert (report.kinds["norm(x)"], report.kinds["rotary(x)"]) == (6, 4)
 
 
-@both_forms
-def test_block_level_offloading_keeps_everything_fused(trace, modulations):
+def test_block_level_offloading_keeps_everything_fused(modulations):
     family = FAMILIES["dit"]
     model, cpu = family.model(), torch.device("cpu")
     expected = predict(model, family.inputs())
-    report = normkit.patch(model, trace=trace)
+    report = normkit.patch(model)
     diffusers.hooks.apply_group_offloading(
         model, cpu, cpu, offload_type="block_level", num_blocks_per_group=1
     )
     torch.testing.assert_close(predict(model, family.inputs()), expected)
-    assert (len(modulations), report.skipped) == (family.modulations, {})
+    assert (len(modulations), list(report.skipped)) == (family.modulations - 1, ["norm_out/modulation"])
 
 
-def test_offloading_before_patch_is_reported():
+@torch.no_grad()
+def test_offloading_before_patch(calls):
     model = Model()
+    expected = model(*inputs())
     accelerate.cpu_offload(model, torch.device("cpu"))
-    report = normkit.patch(model)
-    assert report.skipped["blocks.0.first"] == "the norm's forward has been replaced"
-    assert "call patch before" in report.advice
+    report = normkit.patch(model, strict=True)
+    torch.testing.assert_close(model(*inputs()), expected)
+    assert report.kinds == {"norm(x)": 2, "x + gate * y": 4}
+    assert list(report.skipped) == ["blocks.0/modulation", "blocks.1/modulation"]
 
 
 def test_a_replica_for_data_parallel_uses_its_own_weights(calls):
@@ -144,7 +138,6 @@ def hook_everything(model):
     return nn.modules.module.register_module_forward_hook(lambda *_: None)
 
 
-@may_warn
 @both_forms
 @pytest.mark.parametrize("hook", [hook_the_norms, hook_everything])
 def test_a_recomputation_takes_the_path_of_its_forward_though_hooks_come_and_go(hook, trace):
@@ -225,7 +218,7 @@ def test_exporters_see_the_stock_code_and_leave_the_model_patched(export, trace,
 def test_nested_tensors_get_pytorchs_result(layout):
     stock = nn.Sequential(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)))
     model, rows = copy.deepcopy(stock), [torch.randn(2, 8), torch.randn(5, 8)]
-    normkit.patch(model, trace=True)
+    normkit.patch(model)
     nested = torch.nested.nested_tensor(rows, layout=layout)
     torch.testing.assert_close(model(nested).unbind(), stock(nested).unbind())
 

@@ -1,10 +1,12 @@
-"""Files that normkit 0.1.0 wrote still open.
+"""Files that earlier releases wrote still open.
 
-patched.pt has a pickled model with patched norms, its state dict, its report, inputs and an output.
+patched.pt, from 0.1.0, has a patched model, its state dict, its report, inputs and an output.
 exported.pt2 is that model's "plain" part, exported with torch 2.13.
+patched_0_2.pt has the like from 0.2.0, with and without tracing.
 """
 
 import copy
+import pickle
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,16 @@ def test_an_exported_program_runs(stored):
     torch.testing.assert_close(
         torch.export.load(STORED / "exported.pt2").module()(x), stored["model"]["plain"](x)
     )
+
+
+@pytest.mark.parametrize("form", ["plain", "traced"])
+def test_a_model_that_0_2_pickled_is_patched_as_a_new_one_is(form, calls):
+    stored = torch.load(STORED / "patched_0_2.pt", weights_only=False)[form]
+    model, (x, scale) = stored["model"], stored["inputs"]
+    assert stored["report"].fused["head.norm"] == "norm(x) * scale + shift"
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        torch.testing.assert_close(each["head"](each["body"](x, scale), scale[:, 0]), stored["output"])
+    assert len(calls) == 2 * 7
+    assert stored["report"].fused["body.blocks.1/residual"] == "x + gate * y"
+    normkit.unpatch(model)
+    assert not [name for module in model.modules() for name in vars(module) if "normkit" in name]

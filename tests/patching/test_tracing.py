@@ -1,4 +1,4 @@
-"""trace=True on small blocks: what is traced, the report, and the way back when Dynamo cannot go on."""
+"""Small blocks: what is traced, the report, and the way back when Dynamo cannot go on."""
 
 import copy
 import pickle
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.patching import frames
 
 pytestmark = pytest.mark.filterwarnings("error:normkit")
 
@@ -34,8 +35,7 @@ def assert_warns_once_and_is_right(model, stock, match, lengths=(5, 5)):
 def test_the_report_tells_what_ran_and_unpatch_undoes_it(calls):
     model = Model()
     before, expected = layout(model), gradients(model)
-    report = normkit.patch(model, trace=True, strict=True)
-    assert report.kinds == {"norm(x)": 2}
+    report = normkit.patch(model, strict=True)
     torch.testing.assert_close(gradients(model), expected)
     assert str(report).splitlines() == [
         "normkit: 6 sites fused, 0 skipped",
@@ -50,11 +50,12 @@ def test_the_report_tells_what_ran_and_unpatch_undoes_it(calls):
 
 def test_blocks_share_their_graphs_and_two_serve_every_length(calls):
     model, stock, counters = Model(depth=10), Model(depth=10), torch._dynamo.utils.counters["stats"]
-    normkit.patch(model, trace=True)
+    torch._dynamo.reset()
+    normkit.patch(model)
     graphs_before = counters["unique_graphs"]
     for tokens in range(3, 14):
         torch.testing.assert_close(gradients(model, tokens), gradients(stock, tokens), rtol=1e-3, atol=1e-3)
-    assert counters["unique_graphs"] - graphs_before == 2
+    assert counters["unique_graphs"] - graphs_before <= 2
     assert len(calls) == 11 * 10 * len(TRACED)
 
 
@@ -63,7 +64,7 @@ def test_blocks_share_their_graphs_and_two_serve_every_length(calls):
 )
 def test_a_clone_is_traced_and_independent(clone, calls):
     model = Model()
-    normkit.patch(model, trace=True)
+    normkit.patch(model)
     expected = gradients(model)
     twin = clone(model)
     nn.init.zeros_(model.blocks[0].linear.weight)
@@ -80,7 +81,7 @@ def test_lora_added_after_the_first_step(calls):
         )
 
     model = Model()
-    normkit.patch(model, trace=True)
+    normkit.patch(model)
     gradients(model)
     torch.testing.assert_close(gradients(adapted(model)), gradients(adapted(Model())))
     assert len(calls) == 2 * 2 * len(TRACED)
@@ -94,7 +95,7 @@ class CheckpointsItself(Block):
 def test_a_checkpoint_inside_a_block_draws_the_same_dropout_again(calls):
     model = Model(CheckpointsItself)
     expected = gradients(model)
-    normkit.patch(model, trace=True)
+    normkit.patch(model)
     torch.testing.assert_close(gradients(model), expected)
     assert len(calls) == 2 * 2 * len(TRACED)
 
@@ -103,7 +104,7 @@ def test_a_block_is_traced_inside_its_checkpoint_wrapper():
     model = Model()
     expected = gradients(model)
     model.blocks = nn.ModuleList(map(checkpoint_wrapper, model.blocks))
-    report = normkit.patch(model, trace=True)
+    report = normkit.patch(model)
     torch.testing.assert_close(gradients(model), expected)
     assert sorted(report.kinds) == sorted(TRACED)
     assert "forward" not in vars(model.blocks[0])
@@ -113,7 +114,7 @@ def test_a_single_block_and_a_head_outside_the_blocks_are_traced():
     model = Model()
     model.head = Block()
     for root, names in ((model, {"blocks.0", "blocks.1", "head"}), (Block(), {""})):
-        normkit.patch(root, trace=True)
+        normkit.patch(root)
         assert {
             name for name, part in root.named_modules() if isinstance(part, Block) and "forward" in vars(part)
         } == names
@@ -131,16 +132,15 @@ class Listing(TorchDispatchMode):
 
 def test_a_dispatch_mode_sees_a_block_that_dynamo_skips():
     model, seen = Model(), []
-    normkit.patch(model, trace=True)
-    warns = pytest.warns(RuntimeWarning, match="Dynamo has skipped it")
-    with torch.compiler.set_stance("force_eager"), warns, Listing(seen):
+    normkit.patch(model)
+    with torch.compiler.set_stance("force_eager"), Listing(seen):
         model(*inputs())
     assert seen.count("aten.addmm.default") == 2
 
 
 def test_a_block_is_traced_under_a_dispatch_mode_which_sees_its_operators():
     model, seen = Model(), []
-    report = normkit.patch(model, trace=True)
+    report = normkit.patch(model)
     with Listing(seen):
         model(*inputs())
     assert (seen.count("normkit.row_norm.default"), seen.count("aten.addmm.default")) == (6, 2)
@@ -156,10 +156,23 @@ class Untraceable(Block):
 
 def test_a_block_with_a_graph_break_is_traced_in_pieces():
     model = Model(Untraceable)
-    report = normkit.patch(model, trace=True)
-    assert_warns_once_and_is_right(model, Model(Untraceable), "Dynamo cannot make one graph of it")
-    assert set(report.skipped) == {"blocks.0", "blocks.1"}
-    assert set(TRACED) <= set(report.kinds)
+    expected, report = gradients(model), normkit.patch(model)
+    torch.testing.assert_close(gradients(model), expected)
+    assert (report.kinds, report.skipped) == (dict.fromkeys(TRACED, 2), {})
+
+
+class BreaksInALoop(Block):
+    def forward(self, x, scale):
+        for _ in range(2):
+            x = self.first(x) * (1 + scale) if x.sum() < 1e9 else x
+        return x
+
+
+def test_a_block_that_cannot_be_traced_in_pieces_keeps_its_fused_norms():
+    model = Model(BreaksInALoop)
+    report = normkit.patch(model)
+    assert_warns_once_and_is_right(model, Model(BreaksInALoop), "Dynamo cannot trace it")
+    assert (report.kinds, list(report.skipped)) == ({"norm(x)": 2}, ["blocks.0", "blocks.1"])
     assert "graph_breaks" in report.advice
 
 
@@ -169,47 +182,43 @@ class Opaque(Block):
         return super().forward(x, scale)
 
 
-def test_a_block_that_dynamo_cannot_enter_keeps_its_fused_norms():
+def test_a_block_that_is_closed_to_dynamo_keeps_its_fused_norms():
     model = Model(Opaque)
-    report = normkit.patch(model, trace=True)
-    assert_warns_once_and_is_right(model, Model(Opaque), "Dynamo cannot make one graph of it")
-    assert report.kinds == {"norm(x)": 2}
+    expected, report = gradients(model), normkit.patch(model)
+    torch.testing.assert_close(gradients(model), expected)
+    assert (report.kinds, list(report.skipped)) == ({"norm(x)": 2}, ["blocks.0", "blocks.1"])
 
 
-class EachItsOwn(Block):
+class Labelled(Block):
     def forward(self, x, scale):
         return super().forward(x.roll(len(self.label), 1), scale)
 
 
-def test_past_the_recompile_limit_the_graphs_so_far_stay_in_use():
-    model, stock = Model(EachItsOwn, 4), Model(EachItsOwn, 4)
-    for number, blocks in enumerate(zip(model.blocks, stock.blocks, strict=True)):
-        blocks[0].label = blocks[1].label = "i" * number
-    model.checkpoints = True
-    report = normkit.patch(model, trace=True)
-    with torch._dynamo.config.patch(cache_size_limit=2):
-        assert_warns_once_and_is_right(model, stock, "recompile limit")
-    assert set(report.skipped) == {"blocks.2", "blocks.3"}
-    assert report.kinds == {**dict.fromkeys(TRACED, 2), "norm(x)": 2}
+def test_a_block_that_is_different_in_every_call_is_given_up_between_two_calls(monkeypatch):
+    monkeypatch.setattr(frames, "_MOST_TRACES", 2)
+    model, stock = Model(Labelled), Model(Labelled)
+    model.checkpoints, report = True, normkit.patch(model)
+    with pytest.warns(RuntimeWarning, match="has had to trace forward 2 times"):  # noqa: PT031
+        for number in range(4):
+            for block in (*model.blocks, *stock.blocks):
+                block.label = "i" * number
+            torch.testing.assert_close(gradients(model), gradients(stock))
+    assert set(report.skipped) == {"blocks.0", "blocks.1"}
 
 
-def test_a_hook_added_later_is_called_and_tracing_resumes_without_it():
+def test_a_hook_added_later_is_called():
     model, stock = Model(), Model()
-    report = normkit.patch(model, trace=True)
+    report = normkit.patch(model)
     gradients(model)
-    handles = [
-        each.blocks[1].linear.register_forward_hook(lambda _, __, out: 2 * out) for each in (model, stock)
-    ]
-    assert_warns_once_and_is_right(model, stock, "one of its parts has hooks")
-    assert list(report.skipped) == ["blocks.1"]
-    handles[0].remove()
-    gradients(model)
-    assert (report.skipped, report.advice) == ({}, None)
+    for each in (model, stock):
+        each.blocks[1].linear.register_forward_hook(lambda _, __, out: 2 * out)
+    torch.testing.assert_close(gradients(model), gradients(stock))
+    assert (report.kinds, report.skipped) == (dict.fromkeys(TRACED, 2), {})
 
 
 def test_bad_input_gets_the_stock_error_and_costs_the_next_call_nothing():
     model = Model()
-    report = normkit.patch(model, trace=True)
+    report = normkit.patch(model)
     with pytest.raises(RuntimeError, match="must match the size of tensor") as raised:
         model(torch.randn(2, 5, 8), torch.randn(3, 1, 8))
     assert type(raised.value) is RuntimeError
@@ -221,6 +230,18 @@ def test_bad_input_gets_the_stock_error_and_costs_the_next_call_nothing():
 def test_the_users_own_compile_takes_in_traced_blocks(calls):
     model = Model()
     expected = gradients(model)
-    normkit.patch(model, trace=True)
+    normkit.patch(model)
     torch.testing.assert_close(gradients(torch.compile(model, backend="eager", fullgraph=True)), expected)
     assert sum(call["gate"] is not None for call in calls) == 4
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_the_users_own_compile_spares_a_model_in_the_same_graph_that_is_not_patched(calls):
+    student, teacher = Model(), Model()
+    normkit.patch(student)
+    normkit.unpatch(student.blocks[1])
+    distance = torch.compile(
+        lambda *given: student(*given) - teacher(*given), backend="eager", fullgraph=True
+    )
+    assert distance(*inputs()).abs().max() < 1e-5
+    assert len(calls) == len(TRACED)

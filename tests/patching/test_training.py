@@ -4,7 +4,6 @@ import copy
 import re
 import runpy
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -30,12 +29,10 @@ def loss_curve(model, loss_of, steps, rate=1e-3):
     return torch.stack(losses)
 
 
-@cache
-def fifty_steps(name, trace=None):
-    """The losses of the stock model, or of one that is patched with this ``trace``."""
+def fifty_steps(name, patched):
     model, inputs = MODELS[name].model(), MODELS[name].inputs()
-    if trace is not None:
-        normkit.patch(model, strict=True, trace=trace)
+    if patched:
+        normkit.patch(model, strict=True)
     if name == "qwen3":
         return loss_curve(model, lambda model: model(**inputs, labels=inputs["input_ids"]).loss, 50, 3e-3)
     return loss_curve(
@@ -44,20 +41,19 @@ def fifty_steps(name, trace=None):
 
 
 @pytest.mark.filterwarnings("error:normkit")
-@pytest.mark.parametrize("trace", [False, True], ids=["eager", "traced"])
 @pytest.mark.parametrize("name", MODELS)
-def test_fifty_steps_follow_the_stock_loss_curve(name, trace, calls):
-    losses = fifty_steps(name, trace)
-    assert sum(call.get("scale") is not None for call in calls) == 50 * MODELS[name].modulations
-    assert sum("cos" in call for call in calls) == 50 * MODELS[name].rotations * trace
+def test_fifty_steps_follow_the_stock_loss_curve(name, calls):
+    losses = fifty_steps(name, True)
+    assert sum(call.get("scale") is not None for call in calls) == 50 * (
+        MODELS[name].modulations - MODELS[name].has_inline_head
+    )
+    assert sum("cos" in call for call in calls) == 50 * MODELS[name].rotations
     assert losses[-1] < losses[0] / 2
-    torch.testing.assert_close(losses, fifty_steps(name), rtol=1e-4, atol=0)
+    torch.testing.assert_close(losses, fifty_steps(name, False), rtol=1e-4, atol=0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trace", [False, True], ids=["eager", "traced"])
-@pytest.mark.filterwarnings("ignore:normkit runs what it cannot trace")  # Each layer has its own cache.
-def test_smollm2_writes_the_same_text_and_learns_the_same(trace, calls):
+def test_smollm2_writes_the_same_text_and_learns_the_same(calls):
     """With the real weights, which are downloaded: 270 MB."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -66,12 +62,10 @@ def test_smollm2_writes_the_same_text_and_learns_the_same(trace, calls):
 
     def outcome(patched):
         model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
-        report = normkit.patch(model, strict=True, trace=trace) if patched else None
+        report = normkit.patch(model, strict=True) if patched else None
         original = copy.deepcopy(model.state_dict())
-        losses = loss_curve(
-            model.train(), lambda model: model(lesson, labels=lesson, use_cache=False).loss, 3, 1e-5
-        )
-        assert report is None or (len(report.fused) == 61 + 60 * trace and not report.skipped), report
+        losses = loss_curve(model.train(), lambda model: model(lesson, labels=lesson).loss, 3, 1e-5)
+        assert report is None or (len(report.fused) == 121 and not report.skipped), report
         model.load_state_dict(original)
         return losses, tokenizer.decode(
             model.eval().generate(**prompt, max_new_tokens=16, do_sample=False)[0]
@@ -92,7 +86,8 @@ def test_a_step_on_the_simulator(name):
     with normkit.simulate() as run:
         assert_same_in_float32(step(model, family.inputs()), stock)
     operators = [launch.op for launch in run.launches]
-    assert operators.count("NkRowNorm") == operators.count("NkRowNormGrad") == len(report.fused)
+    assert sum(name in ("NkRowNorm", "NkNormRope") for name in operators) == len(report.fused)
+    assert sum(name.endswith("Grad") for name in operators) >= len(report.fused) - 2
 
 
 @pytest.fixture
@@ -120,7 +115,7 @@ def test_the_traffic_benchmark_runs_and_each_form_moves_fewer_bytes(run_script, 
     printed = run_script("benchmarks/diffusers_blocks.py", *options)
     stock, eager, traced = (int(share) for share in re.findall(r"(\d+)%", printed))
     assert stock == 0 < eager < traced
-    assert "trace=True" in (tmp_path / "plot.svg").read_text()
+    assert "patch(model)" in (tmp_path / "plot.svg").read_text()
 
 
 def test_the_coverage_script_tells_a_covered_class_from_one_with_a_site_left(run_script):
@@ -132,7 +127,9 @@ def test_the_coverage_script_tells_a_covered_class_from_one_with_a_site_left(run
 
 
 @pytest.mark.slow
-def test_the_benchmark_of_host_time_runs(run_script):
+def test_the_benchmarks_of_host_time_and_of_tracing_run(run_script, monkeypatch):
     threads = torch.get_num_threads()
-    assert run_script("benchmarks/patched_step.py", "--rounds=1").count("trace=True") == 2
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    assert len(re.findall(r"\(\S+ to \S+\)", run_script("benchmarks/patched_step.py", "--rounds=1"))) == 4
+    assert re.search(r"Qwen3 +\d+ +0 ", run_script("benchmarks/patch_tracing.py", "--models=Qwen3"))
     torch.set_num_threads(threads)

@@ -6,24 +6,15 @@ import torch
 import torch.distributed as dist
 from comparison import assert_same_in_float32, step
 from tiny_models import FAMILIES, predict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_module, distribute_tensor
 
 import normkit
 
-pytestmark = pytest.mark.filterwarnings("error:normkit left")
+pytestmark = pytest.mark.filterwarnings("error:normkit")
 
 COGVIDEO = FAMILIES["cogvideox"]  # Its norms have weights, which the wrappers replace.
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 runs on the CPU from torch 2.7")
-
-
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
 
 
 def sharded_step(mesh, patch_when):

@@ -24,10 +24,13 @@ class Family:
     """Counted in diffusers' source: how often one forward multiplies a norm's output by a scale."""
     rotations: int = 0
     """How often one forward rotates queries or keys, if Flux's text and image count apart."""
-    outside_checkpoints: int = 1
-    """How many of those checkpointing does not repeat. Usually that is just the last norm."""
     since: str = "0"
     """The first diffusers that takes these inputs, where the class and its config do not tell."""
+
+    @property
+    def has_inline_head(self):
+        """Whether the last modulation is written in the model's own forward, beside the loop over blocks."""
+        return self.class_name.startswith(("DiT", "PixArt", "Wan", "LTX"))
 
     def build(self):
         if Version(self.since) > DIFFUSERS:
@@ -69,6 +72,11 @@ class LanguageModel(Family):
 
         config = transformers.AutoConfig.for_model(self.class_name, **self.config)
         return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def enable_checkpointing(language_model):
+    """transformers has renamed it."""
+    getattr(language_model, "activation_checkpointing_enable", language_model.gradient_checkpointing_enable)()
 
 
 def predict(model, inputs):
@@ -278,7 +286,6 @@ FAMILIES = {
         _usual(4, 4, 4, timestep=_fractions, encoder_attention_mask=_text_mask),
         5,
         rotations=6,
-        outside_checkpoints=3,
     ),
     "z-image": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_inputs, 5, rotations=6),
     "z-image-per-token": Family("ZImageTransformer2DModel", _Z_IMAGE, _z_image_omni_inputs, 5, rotations=6),

@@ -4,105 +4,93 @@ The module keeps its class. So FSDP, parametrizations and registries of classes 
 """
 
 import inspect
-import sys
-import weakref
-from collections.abc import Callable
-from functools import lru_cache, update_wrapper
-from types import FrameType, FunctionType, MethodType
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial, update_wrapper
+from types import CellType, FunctionType, MethodType
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from normkit import _torch_internals
-from normkit.patching.graph.backend import fuse_current_graph
-from normkit.patching.report import PatchReport
+from normkit.patching.calls import TracedCalls
+from normkit.patching.graph.backend import fusing
+from normkit.patching.graph.skipping import EVERY_KIND, skipped_now
+from normkit.patching.scope import Scope
 
-_Choice = TypeVar("_Choice")
 _KEPT_AS = "normkit_forward"
+_ATTRIBUTES = (_KEPT_AS, _torch_internals.REPLICATE, "__reduce_ex__")
+_BY_MODULE_ID: WeakValueDictionary[str, "PatchedForward"] = WeakValueDictionary()
 
 
-class Choices(Generic[_Choice]):
-    """The path that each call took, so that a checkpoint's recomputation can take it again.
-
-    Otherwise it would save other tensors, as after a hook has come or gone. Autograd numbers its nodes in
-    order, and the node that asks for a recomputation was made in the call that is repeated.
-    """
-
-    def __init__(self) -> None:
-        self._changes: list[tuple[int, _Choice]] = []
-        self._checkpoint: Callable[[], object] = lambda: None
-
-    def record(self, choice: _Choice, since: int | None = None) -> None:
-        if not self._changes or self._changes[-1][1] != choice:
-            number = _torch_internals.next_autograd_number() if since is None else since
-            self._changes = [*self._changes[-63:], (number, choice)]
-        if inspect.isfunction(hook := _torch_internals.current_pack_hook()):
-            self._checkpoint = weakref.ref(hook)
-
-    def made_for(self, number: int) -> _Choice | None:
-        """None if no call has been recorded, so that the stock code must have run."""
-        earlier = (choice for since, choice in reversed(self._changes) if since <= number)
-        return next(earlier, self._changes[0][1] if self._changes else None)
-
-    def may_be_repeated(self) -> bool:
-        return self._checkpoint() is not None
-
-    def __reduce__(self) -> Any:
-        return type(self), ()
-
-
-class PatchedForward:
-    """What a patched module's forward needs to know. Subclasses say how it runs outside Dynamo."""
+class PatchedForward(TracedCalls):
+    """What a patched module's forward needs to know."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.active, self.name, self.report = module, True, "", PatchReport({}, {})
-        self.choices: Choices[Any] = Choices()
-        self.function = own_function(module)
+        super().__init__(module)
+        self.function = _own_function(module)
 
-    def run(self, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.function or type(self.module).forward)(self.module, *args, **kwargs)
-
-    def install(self, name: str, report: PatchReport) -> None:
-        self.active, self.name, self.report = True, name, report
-        attributes = vars(self.module)
-        forward = attributes.pop("forward") if is_wrapped(self.module) else self._method()
-        # In this order: see __setstate__.
-        attributes.pop("forward", None)
-        attributes.update({_KEPT_AS: self, "forward": forward, _torch_internals.REPLICATE: self.replicate})
+    def install(self, name: str, scope: Scope, in_place: bool) -> None:
+        self.active, self.name, self.scope, self.in_place, self.shown = True, name, scope, in_place, set()
+        self.type, self.stock = type(self.module), self.function or type(self.module).forward
+        attributes, method = vars(self.module), MethodType(_in_place_of(self.stock), self.module)
+        for holder, key in _held_by_wrappers(self.module):
+            holder[key] = method
+        if not is_wrapped(self.module):
+            attributes["forward"] = method
+        attributes.update(zip(_ATTRIBUTES, (self, self.replicate, self.reduce), strict=True))
+        _BY_MODULE_ID[str(id(self.module))] = self
 
     def remove(self) -> None:
         """While a wrapper or a checkpoint needs this object it stays, and new calls run the stock code."""
         self.active, attributes = False, vars(self.module)
-        if self.choices.may_be_repeated() or is_wrapped(self.module):
+        if self.choices.may_be_repeated() or (
+            is_wrapped(self.module) and not any(_held_by_wrappers(self.module))
+        ):
             return
-        if _is_patched(attributes.get("forward")):
+        stock = MethodType(self.function or type(self.module).forward, self.module)
+        for holder, key in _held_by_wrappers(self.module):
+            holder[key] = stock
+        if _is_ours(attributes.get("forward")):
             del attributes["forward"]
             if self.function is not None:
-                attributes["forward"] = MethodType(self.function, self.module)
-        for name in (_KEPT_AS, _torch_internals.REPLICATE):
+                attributes["forward"] = stock
+        for name in _ATTRIBUTES:
             attributes.pop(name, None)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, and the replica must not call the original."""
         replica: nn.Module = getattr(type(self.module), _torch_internals.REPLICATE)(self.module)
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), module=replica, choices=Choices())
         vars(replica).pop("forward", None)
-        twin.install(self.name, self.report)
-        twin.active = self.active
-        return replica
+        return _patched_again(lambda: replica, (), *self._settings())
+
+    def reduce(self, protocol: int) -> Any:
+        """Nor must a ``copy.copy``. Pickles are written the same way."""
+        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
+        create, args, *rest = reduced
+        if rest and isinstance(rest[0], dict):
+            ours = (*_ATTRIBUTES, "forward") if _is_ours(rest[0].get("forward")) else _ATTRIBUTES
+            rest[0] = {name: value for name, value in rest[0].items() if name not in ours}
+        return _patched_again, (create, args, *self._settings()), *rest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "settings": self._settings()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickle restores a method by looking its name up on the module, which has no attributes yet.
-        vars(self).update(state)
-        vars(self.module).setdefault("forward", self._method())
+        self.__init__(state["module"])  # type: ignore[misc]
+        self.function, active, *settings = state["settings"]
+        self.install(*settings)
+        self.active = active
 
-    def _method(self) -> MethodType:
-        return MethodType(_in_place_of(self.function or type(self.module).forward), self.module)
+    def _settings(self) -> tuple[Any, ...]:
+        return self.function, self.active, self.name, self.scope, self.in_place
+
+
+def _patched_again(create: Callable[..., nn.Module], args: tuple[Any, ...], *settings: Any) -> nn.Module:
+    module = create(*args)
+    object.__new__(PatchedForward).__setstate__({"module": module, "settings": settings})
+    return module
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -110,10 +98,30 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if patched is None:
         return type(module).forward(module, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():
-        return patched.run(sys._getframe(1).f_back, args, kwargs)
-    if patched.active and not _torch_internals.is_exporting():
+        return _call_traced(patched.function or type(module).forward, module, args, kwargs)
+    if patched.active:
         fuse_current_graph()
-    return (patched.function or type(module).forward)(module, *args, **kwargs)
+    # Dynamo cannot look into a class that is marked allow_in_graph, as diffusers' attention is.
+    stock = patched.stock if type(module) is patched.type else patched.function or type(module).forward
+    return stock(module, *args, **kwargs)
+
+
+@_torch_internals.hidden_from_dynamo
+def _call_traced(stock: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _traced_within_decorators(stock)(module, *args, **kwargs)
+
+
+def fuse_current_graph(every_norm: bool = False) -> None:
+    """Called from code that someone's torch.compile is tracing: that graph will go through the pass."""
+
+    def skipped_in(module_id: str) -> frozenset[str] | None:
+        patched = _BY_MODULE_ID.get(module_id)
+        if patched is None or not patched.active:
+            return EVERY_KIND - {"norm"} | skipped_now().kinds if every_norm else None
+        skipped = skipped_now(patched.scope.skip)
+        return None if skipped.has(patched.name) else skipped.kinds
+
+    _torch_internals.wrap_backend_of_current_graph(partial(fusing, skipped_in=skipped_in))
 
 
 @lru_cache(maxsize=1024)
@@ -122,6 +130,8 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
 
     It must be a plain function. Dynamo would tell callable objects apart, and trace each block afresh.
     """
+    # Only now, since it imports Dynamo, which takes seconds.
+    torch.compiler.assume_constant_result(fuse_current_graph)  # type: ignore[no-untyped-call]
     enter = _enter
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +147,40 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
+@lru_cache(maxsize=1024)
+def _traced_within_decorators(stock: Any) -> Callable[..., Any]:
+    """The same decorators round a forward that is traced.
+
+    They run as stock Python. transformers checkpoints a layer in one, and the backward calls what is inside.
+    """
+    if not inspect.isfunction(stock):
+        return stock  # type: ignore[no-any-return]
+    inner, cells = getattr(stock, "__wrapped__", None), stock.__closure__ or ()
+    is_closed = _torch_internals.has_own_dynamo(stock) or "__code__" in stock.__code__.co_names
+    if not is_closed and inspect.isfunction(inner) and CellType(inner) in cells:
+        traced = CellType(_traced_within_decorators(inner))
+        return _copy(stock, tuple(traced if cell == CellType(inner) else cell for cell in cells))
+    function = own_copy(stock)
+
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        patched = vars(module).get(_KEPT_AS)
+        return function(module, *args, **kwargs) if patched is None else patched.run(function, args, kwargs)
+
+    return update_wrapper(_torch_internals.hidden_from_dynamo(forward), stock)
+
+
+@lru_cache(maxsize=1024)
+def own_copy(function: Any) -> Callable[..., Any]:
+    """With code of its own, it neither meets nor leaves graphs that count against someone's torch.compile."""
+    return _copy(function, function.__closure__ or ())
+
+
+def _copy(function: Any, cells: tuple[CellType, ...]) -> Callable[..., Any]:
+    twin = FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(twin, function)
+
+
 def patched_forward(module: nn.Module) -> PatchedForward | None:
     return vars(module).get(_KEPT_AS)
 
@@ -147,13 +191,28 @@ def is_wrapped(module: nn.Module) -> bool:
     return forward is not None and not (isinstance(forward, MethodType) and forward.__self__ is module)
 
 
-def own_function(module: nn.Module) -> Callable[..., Any] | None:
+def is_out_of_reach(module: nn.Module) -> bool:
+    """Whether a wrapper holds the stock forward where it cannot be replaced."""
+    return is_wrapped(module) and patched_forward(module) is None and not any(_held_by_wrappers(module))
+
+
+def _held_by_wrappers(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Where the hooks of accelerate and of diffusers, as for offloading, keep the forward that they wrap."""
+    references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    for holder in (vars(module), *map(vars, references)) if is_wrapped(module) else ():
+        for key in ("_old_forward", "original_forward", "forward"):
+            if isinstance(holder.get(key), MethodType) and holder[key].__self__ is module:
+                yield holder, key
+
+
+def _own_function(module: nn.Module) -> Callable[..., Any] | None:
     """What someone has bound to this one instance as its forward. A removed wrapper leaves the class's."""
-    forward: Any = vars(module).get("forward")
-    if _is_patched(forward) or is_wrapped(module):
-        return getattr(patched_forward(module), "function", None)
-    return None if forward is None or forward.__func__ is type(module).forward else forward.__func__
+    held = [holder[key] for holder, key in _held_by_wrappers(module)]
+    forward: Any = held[0] if held else vars(module).get("forward")
+    if not isinstance(forward, MethodType) or _is_ours(forward) or forward.__func__ is type(module).forward:
+        return None
+    return forward.__func__
 
 
-def _is_patched(forward: object) -> bool:
+def _is_ours(forward: object) -> bool:
     return isinstance(forward, MethodType) and getattr(forward, "normkit_entry", None) is forward.__func__

@@ -6,18 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit import _torch_internals
-from normkit.patching.forward import patched_forward
-from normkit.patching.graph.backend import fuse_current_graph
-from normkit.patching.norms import is_watched
-from normkit.patching.operands import is_ordinary
-from normkit.patching.recognition import Recogniser
+from normkit.patching.calls import TracedCalls
+from normkit.patching.forward import fuse_current_graph, own_copy, patched_forward
 
 
 class RMSNorm(nn.Module):
     """``kernelize`` binds this forward to the model's own norm module.
 
-    The classes that share a layer name differ in their attributes and casts, so their forward decides.
+    The classes that share a layer name differ in their attributes and casts, so their own forward is traced.
     """
 
     has_backward = True
@@ -25,15 +21,17 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if not _torch_internals.is_exporting():
-                fuse_current_graph()
-        elif is_ordinary(hidden_states) and not is_watched():
-            if "normkit_recogniser" not in vars(self):
-                vars(self)["normkit_recogniser"] = Recogniser()
-            plan, tensors = vars(self)["normkit_recogniser"].plan(self, hidden_states)
-            if plan is not None and plan.fused is not None:
-                return plan.fused(hidden_states, *tensors.values())
-        return type(self).forward(self, hidden_states)
+            fuse_current_graph(True)
+            return type(self).forward(self, hidden_states)
+        if getattr(vars(self).get("normkit_calls"), "module", None) is not self:
+            vars(self)["normkit_calls"] = _Calls(self)
+        return vars(self)["normkit_calls"].run(own_copy(type(self).forward), (hidden_states,), {})
+
+
+class _Calls(TracedCalls):
+    def __reduce__(self) -> Any:
+        """A copy of the module makes its own."""
+        return tuple, ()
 
 
 class _Repository:
@@ -48,6 +46,7 @@ class _Repository:
 
 def kernel_mapping() -> dict[str, dict[str, Any]]:
     """For ``kernels.register_kernel_mapping`` or ``kernels.use_kernel_mapping``: RMS norms on NPU and CPU."""
+    torch.compiler.assume_constant_result(fuse_current_graph)  # type: ignore[no-untyped-call]
     return {
         layer: dict.fromkeys(("npu", "cpu"), _Repository()) for layer in ("RMSNorm", "RMSNormZeroCentered")
     }
@@ -69,5 +68,5 @@ def _train_and_restore(model: nn.Module, mode: bool = True) -> nn.Module:
     for module in model.modules():
         patched = patched_forward(module)
         if patched is not None and patched.active and "forward" not in vars(module):
-            patched.install(patched.name, patched.report)
+            patched.install(patched.name, patched.scope, patched.in_place)
     return result

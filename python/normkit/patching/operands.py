@@ -9,6 +9,8 @@ from normkit._torch_internals import surely
 from normkit.declarations.row_norm import MAX_ROW_RANK
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DEVICES = ("cpu", "npu", "meta")
+"""On the meta device nothing is computed, so that a step can be counted."""
 _ORDINARY = (Tensor, nn.Parameter)
 
 
@@ -19,7 +21,7 @@ def is_ordinary(value: Any) -> bool:
 
 def has_kernel(x: Tensor) -> bool:
     """Whether a kernel can take x. Elsewhere the operator is slower than what it would replace."""
-    return x.dtype in KERNEL_DTYPES and x.device.type in ("cpu", "npu") and 1 <= x.dim() <= MAX_ROW_RANK
+    return x.dtype in KERNEL_DTYPES and x.device.type in KERNEL_DEVICES and 1 <= x.dim() <= MAX_ROW_RANK
 
 
 def keeps_whole_rows(index: object, x: Tensor) -> bool:

@@ -5,23 +5,25 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 
-NORM = "norm(x)"
-
 
 @dataclass(repr=False)
 class PatchReport:
-    """What is fused and what is not. The patched model keeps it up to date, so read it after a step.
+    """What the training steps have run. The patched model keeps it up to date, so read it after a step.
 
+    A training step is a call with gradients on. Until there has been one, this tells of the other calls.
     Norms are named as by ``model.named_modules()``, and other sites as ``blocks.0/residual``. A norm that
-    runs as one kernel anyway, with nothing known to fuse with it, is left out.
+    runs as one kernel anyway, with nothing to fuse with it, is left out.
     """
 
-    fused: dict[str, str]
-    """Each fused site, with the expression that runs as one operator."""
-    skipped: dict[str, str]
-    """Each site that is not fused, with the reason."""
+    fused: dict[str, str] = field(default_factory=dict)
+    """Each site that has been fused in every step, with the expression that runs as one operator."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Each site that has run unfused in any step, with the reason."""
     advice: str | None = None
     """The next thing to try, if there is one."""
+    evaluation: "PatchReport | None" = None
+    """The same for the calls without gradients, once there has been one."""
+    _trained: bool = field(default=False, compare=False)
     _warned: bool = field(default=False, compare=False)
 
     @property
@@ -29,33 +31,45 @@ class PatchReport:
         """How many sites run each expression."""
         return Counter(self.fused.values())
 
-    def note_fused(self, name: str, expression: str | None) -> None:
-        """With no expression, the site needs no fusing."""
-        if expression is None:
+    def sections(self, training: bool) -> list["PatchReport"]:
+        """Where a call's sites are to be noted."""
+        if not training:
+            self.evaluation = self.evaluation or PatchReport()
+            return [self.evaluation] if self._trained else [self.evaluation, self]
+        if not self._trained and self.evaluation is not None:
+            self.skipped = {
+                name: why for name, why in self.skipped.items() if name not in self.evaluation.skipped
+            }
+            self.fused, self.advice = {}, self.advice if self.skipped else None
+        self._trained = True
+        return [self]
+
+    def note(self, name: str, fused_as: str | None, obstacle: str | None, advice: str | None = None) -> None:
+        if obstacle is not None:
             self.fused.pop(name, None)
-        else:
-            self.fused[name] = expression
-            self.skipped.pop(name, None)
+            self.skipped.setdefault(name, obstacle)
+            self.advice = advice or self.advice
+        elif fused_as is not None and name not in self.skipped:
+            self.fused[name] = fused_as
 
-    def note_skipped(self, name: str, reason: str) -> None:
-        self.fused.pop(name, None)
-        self.skipped[name] = reason
-
-    def forget(self, name: str) -> None:
-        self.fused.pop(name, None)
-        self.skipped.pop(name, None)
+    def forget(self, module: str) -> None:
+        """Drop the sites of a module and of all that it holds."""
+        for sites in (self.fused, self.skipped):
+            for name in [name for name in sites if re.match(re.escape(module) + "($|[./#])", name)]:
+                del sites[name]
+        if self.evaluation is not None:
+            self.evaluation.forget(module)
 
     def warn_once(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"{message}. The report that patch returned lists all such sites.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            message = f"{message}. The report that patch returned lists all such sites."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         lines = [f"normkit: {len(self.fused)} sites fused, {len(self.skipped)} skipped"]
+        if self.evaluation is not None and not self._trained:
+            lines[0] += ", in calls without gradients"
         for expression, count in self.kinds.most_common():
             names = [name for name, kind in self.fused.items() if kind == expression]
             lines += [f"  fused {expression}: {count}", *(f"    {label}" for label in _folded(names))]

@@ -35,10 +35,9 @@ def written_by(node: Node) -> list[Node]:
             return node.all_input_nodes if mutates_arguments(node.target) else []
         return [given for given in node.all_input_nodes if may_have_been_written(traced_value(given))]
     in_place = name.endswith("_") or name in _ASSIGNING_OPERATORS
-    if (
-        inspect.isfunction(node.target)
-        and "inplace" in (signature := inspect.signature(node.target)).parameters
-    ):
+    # Not through wrappers: those of transfer_to_npu hold builtins, which have no signature.
+    signature = inspect.isfunction(node.target) and inspect.signature(node.target, follow_wrapped=False)
+    if signature and "inplace" in signature.parameters:
         in_place = bool(signature.bind(*node.args, **node.kwargs).arguments.get("inplace"))
     written: list[Any] = []
     first = node.args[:1] or tuple(node.kwargs.values())
@@ -46,10 +45,24 @@ def written_by(node: Node) -> list[Node]:
     return written
 
 
+def is_statement(node: Node) -> bool:
+    """Whether the node is there for its effect on some global state, as those of a ``with`` block are."""
+    return node.op == "call_function" and traced_value(node) is None and not written_by(node)
+
+
 def _switches_a_mode(node: Node) -> bool:
-    if node.op != "call_function" or traced_value(node) is not None or written_by(node):
-        return False
-    return not getattr(node.target, "__name__", "").startswith(_HARMLESS_STATEMENTS)
+    return is_statement(node) and not getattr(node.target, "__name__", "").startswith(_HARMLESS_STATEMENTS)
+
+
+def leaves_the_graph(node: Node) -> bool:
+    """Then someone may hook it or ask for its gradient, and no gradient must go round it."""
+    return any(user.op == "output" for user in node.users)
+
+
+def is_exposed(node: Node) -> bool:
+    """Whether code outside the graph can reach its memory."""
+    outputs = node.graph.find_nodes(op="output")[0].all_input_nodes
+    return _is_callers(node) or any(_share_memory(node, output) for output in outputs)
 
 
 def _from(first: Node) -> Iterator[Node]:
@@ -91,7 +104,8 @@ def can_read_behind(copy: Node, source: Node, reader: Node) -> bool:
 
     The backward reads it again, so it must not change later either.
     """
-    return is_undisturbed([copy], [source], reader) and not is_changed_from(reader, [source])
+    is_possible = not leaves_the_graph(copy) and is_undisturbed([copy], [source], reader)
+    return is_possible and not is_changed_from(reader, [source])
 
 
 def is_changed_from(first: Node, tensors: Collection[Node]) -> bool:

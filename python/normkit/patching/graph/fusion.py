@@ -1,38 +1,47 @@
-"""The patterns in their order, and the record of what they found."""
+"""The patterns in their order, and the record of what they found.
+
+Each pattern's docstring has an example, which the tests run: ``fused`` checks a function's values and
+gradients against the stock ones, and lists what became one operator.
+"""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from normkit._torch_internals import is_erased
-from normkit.patching.graph import modulation, norm_and_rotary, norms, residual, rotary, tidying
-from normkit.patching.graph.lowering import is_lone_layer_norm, lower
-from normkit.patching.graph.nodes import operation
-from normkit.patching.graph.rewrite import MODULES, REFUSAL
+from normkit.patching.graph import canonical, modulation, norm_and_rotary, norms, residual, rotary, signs
+from normkit.patching.graph.lowering import Caution, is_lone_layer_norm, lower
+from normkit.patching.graph.rewrite import REFUSAL, modules_of
+from normkit.patching.graph.skipping import EVERY_KIND
 from normkit.patching.graph.steps import STEPS, expression, has_any, total_step
 
 Pattern = Callable[[Node], None]
 """Looks at one node, and rewrites the graph if that node is the one that the pattern starts from."""
+SkippedAt = Callable[[Node], frozenset[str]]
+"""The kinds of site to leave alone at a node."""
 
-TIDYING: list[list[Pattern]] = [[tidying.unread_output, tidying.plain_cast]]
-NORMS: list[list[Pattern]] = [
-    [norms.norm_call, norms.norm_operator, norms.written_out_norm],
-    [norms.after_norm],
-]
 # A rotation is made of products and sums, so it must be found before they are taken for anything else.
-_SWEEPS: list[list[Pattern]] = [
-    *TIDYING,
-    *NORMS,
-    [rotary.turned_copy, rotary.joined_halves, rotary.assigned_halves],
-    [rotary.complex_product, rotary.matrix_product, rotary.npu_rotary_mul],
-    [norm_and_rotary.across_cat],
-    [norm_and_rotary.after_norm],
-    [modulation.scale, modulation.shift, norms.after_norm],
-    [modulation.offset, residual.gated],
-    [residual.before_norm],
+SWEEPS: list[tuple[str, list[Pattern]]] = [
+    ("norm", [norms.norm_call, norms.norm_operator, norms.written_out_norm]),
+    ("norm", [norms.after_norm]),
+    ("rotary", [rotary.turned_copy, rotary.joined_halves, rotary.assigned_halves]),
+    ("rotary", [rotary.complex_product, rotary.matrix_product, rotary.npu_rotary_mul]),
+    ("rotary", [norm_and_rotary.across_cat]),
+    ("rotary", [norm_and_rotary.after_norm]),
+    ("modulation", [modulation.scale, modulation.shift, norms.after_norm]),
+    ("norm", [modulation.offset]),
+    ("residual", [residual.gated]),
+    ("residual", [residual.before_norm]),
 ]
-_SIGNS_OF = {"rsqrt": "norm", "rms_norm": "norm", "view_as_complex": "rotary"}
+_SPELLINGS: list[Pattern] = [
+    canonical.unread_output,
+    canonical.synonym,
+    canonical.cast,
+    canonical.power,
+    canonical.addcmul,
+]
 
 
 class Finding(NamedTuple):
@@ -45,36 +54,30 @@ class Finding(NamedTuple):
     obstacle: str | None = None
 
 
-def sweep(graph: Graph, sweeps: list[list[Pattern]]) -> None:
-    """Each sweep goes through the graph once, and shows each node to its patterns until one replaces it."""
-    for patterns in sweeps:
-        for node in list(graph.nodes):
-            for pattern in (tidying.size_from_source, *patterns):
-                if not is_erased(node):
-                    pattern(node)
-
-
-def fuse(graph: Graph) -> list[Finding]:
-    sweep(graph, _SWEEPS)
-    findings = list(_findings(graph))
-    sweep(graph, [[lower]])
+def fuse(graph: Graph, skipped_at: SkippedAt, caution: Caution) -> list[Finding]:
+    _sweep(graph, _SPELLINGS, lambda node: skipped_at(node) != EVERY_KIND)
+    for kind, patterns in SWEEPS:
+        _sweep(graph, [canonical.size_from_source, *patterns], lambda node: kind not in skipped_at(node))  # noqa: B023
+    findings = list(_findings(graph, skipped_at))
+    _sweep(graph, [canonical.addcmul_again, partial(lower, caution=caution)], lambda _: True)
     return findings
 
 
-def _findings(graph: Graph) -> Iterator[Finding]:
+def _sweep(graph: Graph, patterns: list[Pattern], is_open: Callable[[Node], bool]) -> None:
+    """Goes through the graph once, and shows each node to the patterns until one replaces it."""
+    for node in filter(is_open, list(graph.nodes)):
+        for pattern in patterns:
+            if not is_erased(node):
+                pattern(node)
+
+
+def _findings(graph: Graph, skipped_at: SkippedAt) -> Iterator[Finding]:
     for node in graph.nodes:
-        modules = tuple(key.partition("@")[0] for key in node.meta.get(MODULES, ()))
         if node.target in STEPS and node.target is not total_step:
             what = "norm" if has_any(node, "norm") else "residual" if has_any(node, "y") else "rotary"
-            yield Finding(modules, what, None if is_lone_layer_norm(node) else expression(node))
-        if REFUSAL in node.meta:
-            what, obstacle = node.meta.pop(REFUSAL)
-            yield Finding(modules, what, obstacle=obstacle)
-        elif (sign := _SIGNS_OF.get(operation(node) or "")) and not _leads_to_refusal(node):
-            yield Finding(modules, sign, obstacle="it is written in a way that no pattern knows")
-
-
-def _leads_to_refusal(node: Node, depth: int = 4) -> bool:
-    return depth > 0 and any(
-        REFUSAL in user.meta or _leads_to_refusal(user, depth - 1) for user in node.users
-    )
+            yield Finding(modules_of(node), what, None if is_lone_layer_norm(node) else expression(node))
+        left = node.meta.pop(REFUSAL, None) or signs.unfused_site(node)
+        if left is not None and skipped_at(node).isdisjoint(
+            (left[0], "norm") if left[0] == "modulation" else left[:1]
+        ):
+            yield Finding(modules_of(node), left[0], obstacle=left[1])

@@ -5,18 +5,37 @@ Only torch's own functions and registered operators go into the graph: AOTAutogr
 
 from functools import cmp_to_key
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from normkit._torch_internals import set_traced_value, surely, traced_value
-from normkit.patching.graph.effects import narrowest
-from normkit.patching.graph.nodes import same_strides
+from normkit._torch_internals import set_traced_value, surely, traced_tensor, traced_value
+from normkit.patching.graph.effects import is_changed_from, is_exposed, narrowest
+from normkit.patching.graph.nodes import same_memory, same_strides
 from normkit.patching.graph.rewrite import Rewrite
 from normkit.patching.graph.rotary import head_width
 from normkit.patching.graph.steps import has_any, is_step, norm_step, residual_step, rotary_step, total_step
+
+EXPOSED = "normkit_exposed"
+"""In the meta of an operator's call: it keeps an x that code outside the graph could change."""
+
+
+class Caution(NamedTuple):
+    """The operators keep their operands for the backward, where the stock code may have kept only copies."""
+
+    inference_tensors: list[Tensor]
+    """The traced values of the inputs that autograd refuses to keep."""
+    in_place: bool
+    """Whether code around the graph is known to change tensors in place."""
+
+    @classmethod
+    def of(cls, graph_module: GraphModule, inputs: list[Any], in_place: bool) -> "Caution":
+        pairs = zip(map(traced_tensor, graph_module.graph.find_nodes(op="placeholder")), inputs, strict=False)
+        return cls(
+            [traced for traced, given in pairs if traced is not None and given.is_inference()], in_place
+        )
 
 
 def is_lone_layer_norm(step: Node) -> bool:
@@ -24,27 +43,53 @@ def is_lone_layer_norm(step: Node) -> bool:
     return has_any(step, "stock_shape") and narrowest(step.kwargs["x"], step) is step.kwargs["x"]
 
 
-def lower(step: Node) -> None:
+def lower(step: Node, caution: Caution) -> None:
     if is_step(step, rotary_step):
-        _lower_rotary(step)
+        _lower_rotary(step, caution)
     elif is_step(step, norm_step) and is_lone_layer_norm(step):
         operands = map(step.kwargs.get, ("x", "stock_shape", "weight", "bias", "eps"))
         step.target, step.args, step.kwargs = torch.nn.functional.layer_norm, tuple(operands), {}
     elif is_step(step, norm_step) or is_step(step, residual_step):
-        _lower_rows(step)
+        _lower_rows(step, caution)
 
 
 class _Call(Rewrite):
     """An operator's results are dense. Its operands are permuted to make that the stock layout."""
 
-    def __init__(self, step: Node, heads_axis: int | None = None) -> None:
+    def __init__(self, step: Node, caution: Caution, heads_axis: int | None = None) -> None:
         super().__init__(step)
+        self._caution = caution
         rank = traced_value(step).dim()
         last = [rank - 1] if heads_axis is None else [heads_axis, rank - 1]
         self._order = [axis for axis in _memory_order(traced_value(step)) if axis not in last] + last
 
     def vector(self, name: str) -> Any:
-        return narrowest(self.result.kwargs.get(name), self.result)
+        node = narrowest(self.result.kwargs.get(name), self.result)
+        return self.call("clone", node) if node is not None and self._needs_a_copy(name, node) else node
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return traced_value(narrowest(self.result.kwargs[name], self.result)).dtype  # type: ignore[no-any-return]
+
+    def launch(self, operator: Any, x: Node, *others: Any) -> Node:
+        results = self.call(operator, x, *others)
+        results.meta[EXPOSED] = self._keeps("x") and is_exposed(x)
+        return results
+
+    def _keeps(self, name: str) -> bool:
+        step = self.result
+        if name == "x":
+            return has_any(step, "norm") and not has_any(step, "y")
+        return has_any(step, "gate") if name == "y" else name != "shift"
+
+    def _needs_a_copy(self, name: str, node: Node) -> bool:
+        """A refusal would do too, but then a pass without gradients would give other bits."""
+        if not self._keeps(name) or not traced_value(self.result).requires_grad:
+            return False
+        return (
+            any(same_memory(traced_value(node), tensor) for tensor in self._caution.inference_tensors)
+            or is_changed_from(self.result, [node])
+            or (name == "x" and self._caution.in_place and is_exposed(node))
+        )
 
     def operand(self, name: str, dtype: torch.dtype | None = None) -> Any:
         """With x's rank. Where a dtype is given, in that one."""
@@ -68,13 +113,13 @@ class _Call(Rewrite):
         return node if order == sorted(order) else self.call("permute", node, order)
 
 
-def _lower_rows(step: Node) -> None:
-    call, given, stock = _Call(step), step.kwargs, traced_value(step)
+def _lower_rows(step: Node, caution: Caution) -> None:
+    call, given, stock = _Call(step, caution), step.kwargs, traced_value(step)
     total = next((user for user in step.users if is_step(user, total_step)), None)
     normalises = has_any(step, "norm")
     # The sum has x's dtype.
     sum_dtype = traced_value(total or step).dtype if has_any(step, "y") else None
-    results = call.call(
+    results = call.launch(
         torch.ops.normkit.row_norm.default,
         call.operand("x", sum_dtype),
         *map(call.operand, ("y", "gate", "scale", "shift")),
@@ -83,18 +128,22 @@ def _lower_rows(step: Node) -> None:
         stock.dtype if normalises else None,
     )
     if total is not None:
-        total.replace_all_uses_with(call.as_stock(call.call(getitem, results, 1), traced_value(total)))
+        summed = call.call(getitem, results, 1)
+        if stock.requires_grad and not traced_value(total).requires_grad:
+            summed = call.call("detach", summed)
+        total.replace_all_uses_with(call.as_stock(summed, traced_value(total)))
         step.graph.erase_node(total)
     call.commit(call.as_stock(call.call(getitem, results, 0 if normalises else 1), stock))
 
 
-def _lower_rotary(step: Node) -> None:
+def _lower_rotary(step: Node, caution: Caution) -> None:
     given: Any = step.kwargs
-    call, stock = _Call(step, given.get("heads_axis")), traced_value(step)
+    call, stock = _Call(step, caution, given.get("heads_axis")), traced_value(step)
     # The operator's result has x's dtype, and its tables share one.
-    x = call.operand("x", _common_dtype(call.vector("x"), step))
+    x = call.operand("x", _common_dtype(call.dtype_of("x"), stock.dtype))
     cos, sin = (
-        call.operand(name, _common_dtype(call.vector("cos"), call.vector("sin"))) for name in ("cos", "sin")
+        call.operand(name, _common_dtype(call.dtype_of("cos"), call.dtype_of("sin")))
+        for name in ("cos", "sin")
     )
     width = head_width(stock.shape[-1])
     is_split = not surely(width == stock.shape[-1])
@@ -102,19 +151,25 @@ def _lower_rotary(step: Node) -> None:
         x, cos, sin = (
             call.call("unflatten", node, -1, (int(stock.shape[-1]) // width, -1)) for node in (x, cos, sin)
         )
-    results = call.call(
-        torch.ops.normkit.norm_rope.default,
-        *(x, cos, sin, call.vector("weight"), call.vector("bias")),
-        *(given.get("eps", 0.0), given.get("norm", "none"), given["interleaved"], -1),
-        has_any(step, "norm") and (is_split or has_any(step, "heads_axis")),
-    )
-    out = call.call(getitem, results, 0)
+    operands = x, cos, sin, call.vector("weight"), call.vector("bias")
+    options = given.get("eps", 0.0), given.get("norm", "none"), given["interleaved"], -1
+    across_heads = has_any(step, "norm") and (is_split or has_any(step, "heads_axis"))
+
+    def rotated(*tensors: Any) -> Node:
+        return call.call(
+            getitem, call.launch(torch.ops.normkit.norm_rope.default, *tensors, *options, across_heads), 0
+        )
+
+    out = rotated(*operands)
+    if stock.requires_grad and any(traced_value(table).requires_grad for table in (cos, sin)):
+        # That was the reference, which gives the gradients. A pass without them gets the kernel's bits.
+        zero = call.call(torch.sub, out, call.call("detach", out))
+        out = call.call(torch.add, rotated(*(node and call.call("detach", node) for node in operands)), zero)
     call.commit(call.as_stock(call.call("flatten", out, -2) if is_split else out, stock))
 
 
-def _common_dtype(one: Node, other: Node) -> torch.dtype:
-    dtype: torch.dtype = traced_value(one).dtype
-    return dtype if dtype == traced_value(other).dtype and dtype.itemsize == 2 else torch.float32
+def _common_dtype(one: torch.dtype, other: torch.dtype) -> torch.dtype:
+    return one if one == other and one.itemsize == 2 else torch.float32
 
 
 def _memory_order(tensor: Tensor) -> list[int]:

@@ -13,7 +13,11 @@ from normkit.patching.operands import fits_rows, keeps_whole_rows
 
 
 def scale(node: Node) -> None:
-    """``norm * scale`` or ``norm[rows] * scale``. A norm that is modulated twice is computed twice."""
+    """``norm * scale`` or ``norm[rows] * scale``. A norm that is modulated twice is computed twice.
+
+    >>> fused(lambda x, scale: F.layer_norm(x, [8])[:, 1:] * scale)
+    ['norm(x) * scale']
+    """
     for normed, factor in either_order(node, "mul"):
         rows = unwidened(normed)
         norm = unwidened(rows.args[0]) if _slices_rows(rows) else rows
@@ -35,7 +39,11 @@ def scale(node: Node) -> None:
 
 
 def shift(node: Node) -> None:
-    """``norm + shift``, with or without a scale."""
+    """``norm + shift``, with or without a scale.
+
+    >>> fused(lambda x, scale, shift: torch.addcmul(shift, F.layer_norm(x, [8]), scale))
+    ['norm(x) * scale + shift']
+    """
     for normed, term in either_order(node, "add"):
         norm, addend = unwidened(normed), traced_tensor(term)
         if not is_step(norm, norm_step) or has_any(norm, "shift") or addend is None:
@@ -48,7 +56,11 @@ def shift(node: Node) -> None:
 
 
 def offset(step: Node) -> None:
-    """The 1 of ``1 + scale``, or of Gemma's ``1 + weight``. The kernel adds it in float32."""
+    """The 1 of ``1 + scale``, or of Gemma's ``1 + weight``. The kernel adds it in float32.
+
+    >>> fused(lambda x, weight: F.rms_norm(x, [8]) * (1 + weight))
+    ['norm(x) * scale']
+    """
     if not is_step(step, norm_step):
         return
     name = "scale" if has_any(step, "scale", "bias") else "weight"

@@ -1,4 +1,4 @@
-"""Reading single nodes of a Dynamo graph, in which one operation has several spellings."""
+"""Reading single nodes of a Dynamo graph. A method, an operator and a function of one name count as one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,6 @@ from normkit._torch_internals import surely, traced_tensor, traced_value
 from normkit.patching.operands import KERNEL_DTYPES
 
 _TORCH_MODULES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
-_SYNONYMS = {
-    **dict.fromkeys(("concat", "concatenate"), "cat"),
-    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
-    **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
-    **dict.fromkeys(("type", "type_as", "float", "double", "half", "bfloat16"), "to"),
-    **{"multiply": "mul", "subtract": "sub", "negative": "neg"},
-}
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
@@ -26,12 +19,9 @@ def operation(node: object) -> str | None:
     if not isinstance(node, Node):
         return None
     if node.op == "call_method":
-        name = str(node.target)
-    elif node.op == "call_function" and getattr(node.target, "__module__", None) in _TORCH_MODULES:
-        name = getattr(node.target, "__name__", "")
-    else:
-        return None
-    return _SYNONYMS.get(name, name)
+        return str(node.target)
+    is_torchs = node.op == "call_function" and getattr(node.target, "__module__", None) in _TORCH_MODULES
+    return getattr(node.target, "__name__", "") if is_torchs else None
 
 
 def custom_operation(node: object) -> str | None:
@@ -47,8 +37,7 @@ def is_einops(node: Node) -> bool:
 
 def arguments(node: Node, *names: str) -> list[Any]:
     """The first arguments, however they were passed, with None for those left out."""
-    given = {{"axis": "dim", "keepdims": "keepdim"}.get(name, name): arg for name, arg in node.kwargs.items()}
-    return [node.args[i] if i < len(node.args) else given.get(name) for i, name in enumerate(names)]
+    return [node.args[i] if i < len(node.args) else node.kwargs.get(name) for i, name in enumerate(names)]
 
 
 def in_order(node: object, name: str) -> list[tuple[Any, Any]]:

@@ -15,12 +15,16 @@ from normkit.patching.graph.steps import has_any, is_step, norm_step, rotary_ste
 
 
 def across_cat(rotary: Node) -> None:
-    """``rotary(cat([norm(a), norm(b)]))``: each part turns by its own rows of the tables, before the cat."""
+    """``rotary(cat([norm(a), norm(b)]))``: each part turns by its own rows of the tables, before the cat.
+
+    >>> fused(lambda x, y, cos, sin: rotate(torch.cat([F.rms_norm(x, [8]), F.rms_norm(y, [8])]), cos, sin))
+    ['rotary(norm(x))', 'rotary(norm(x))']
+    """
     cat: Any = rotary.kwargs["x"] if is_step(rotary, rotary_step) else None
     if operation(cat) != "cat" or len(cat.users) > 1:
         return
     parts, axis = arguments(cat, "tensors", "dim")
-    value = traced_value(rotary)
+    value, axis = traced_value(rotary), axis or 0
     if not isinstance(parts, tuple | list) or not isinstance(axis, int) or not value.is_contiguous():
         return
     axis = axis % value.dim() - value.dim()
@@ -51,7 +55,11 @@ def across_cat(rotary: Node) -> None:
 
 
 def after_norm(rotary: Node) -> None:
-    """``rotary(norm(x))``, where the heads may be split off and the leading axes reordered in between."""
+    """``rotary(norm(x))``, where the heads may be split off and the leading axes reordered in between.
+
+    >>> fused(lambda x, cos, sin: rotate(F.rms_norm(x, [8]).unsqueeze(1).transpose(0, 1), cos, sin))
+    ['rotary(norm(x))']
+    """
     chain = (
         _norm_behind(rotary.kwargs["x"])
         if is_step(rotary, rotary_step) and not has_any(rotary, "norm")

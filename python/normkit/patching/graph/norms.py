@@ -24,9 +24,15 @@ from normkit.patching.graph.rewrite import Rewrite, refuse
 from normkit.patching.graph.steps import has_any, is_step, norm_step
 from normkit.patching.operands import KERNEL_DTYPES, fits_rows, has_kernel
 
+NO_KERNEL = "no kernel takes its operands, as with float64"
+
 
 def norm_call(node: Node) -> None:
-    """``F.layer_norm`` and ``F.rms_norm``."""
+    """``F.layer_norm`` and ``F.rms_norm``.
+
+    >>> fused(lambda x, weight: F.rms_norm(x, [8], weight))
+    ['norm(x)']
+    """
     if operation(node) == "layer_norm":
         x, shape, weight, bias, eps = arguments(node, "input", "normalized_shape", "weight", "bias", "eps")
         if _is_one_axis(shape):
@@ -53,7 +59,11 @@ def norm_call(node: Node) -> None:
 
 
 def norm_operator(node: Node) -> None:
-    """The first result of ``npu_rms_norm``, or of one of normkit's own plain norms."""
+    """The first result of ``npu_rms_norm``, or of one of normkit's own plain norms.
+
+    >>> fused(lambda x, scale: normkit.rms_norm(x, 8) * scale)
+    ['norm(x) * scale']
+    """
     call: Any = node.args[0] if operation(node) == "getitem" and node.args[1] == 0 else None
     if custom_operation(call) == "npu.npu_rms_norm":
         x, weight, eps = arguments(call, "input", "gamma", "epsilon")
@@ -71,12 +81,19 @@ def norm_operator(node: Node) -> None:
 
 
 def written_out_norm(node: Node) -> None:
-    """``x * rsqrt(mean(x ** 2) + eps)``, also as a quotient, and also of ``x - mean(x)``."""
-    spellings = [(rows, root, -0.5) for rows, root in either_order(node, "mul")]
-    for rows, root, power in spellings + [(rows, root, 0.5) for rows, root in in_order(node, "div")]:
-        for moment, eps in either_order(_base_of_power(unwidened(root), power), "add"):
+    """``x * rsqrt(mean(x ** 2) + eps)``, also as a quotient, and also of ``x - mean(x)``.
+
+    >>> fused(lambda x: x / (x.square().mean(-1, keepdim=True) + 1e-6) ** 0.5)
+    ['norm(x)']
+    """
+    spellings = [(rows, root, _argument_of(unwidened(root), "sqrt")) for rows, root in in_order(node, "div")]
+    for rows, root in either_order(node, "mul"):
+        inverted = _argument_of(_argument_of(unwidened(root), "reciprocal"), "sqrt")
+        spellings.append((rows, root, inverted or _argument_of(unwidened(root), "rsqrt")))
+    for rows, root, radicand in spellings:
+        for moment, eps in either_order(radicand, "add"):
             centred = _before_centring(unwidened(rows))
-            if same_value(rows, _base_of_power(_reduced(moment, "mean"), 2)):
+            if same_value(rows, _squared(_reduced(moment, "mean"))):
                 _found(node, centred or rows, "rms" if centred is None else "layer", eps, root)
                 return
             if centred is not None and same_value(centred, _reduced(moment, "var")):
@@ -85,7 +102,11 @@ def written_out_norm(node: Node) -> None:
 
 
 def after_norm(node: Node) -> None:
-    """A cast that rounds a norm, or its weight or its bias applied by hand."""
+    """A cast that rounds a norm, or its weight or its bias applied by hand.
+
+    >>> fused(lambda x, weight: F.rms_norm(x, [8]) * weight + weight.cos())
+    ['norm(x)']
+    """
     if is_step(norm := unwidened(cast_source(node)), norm_step) and not widens(node):
         rewrite = Rewrite(node)
         rewrite.finish(rewrite.extend(norm), "cast", [norm])
@@ -102,13 +123,11 @@ def after_norm(node: Node) -> None:
 
 def _found(result: Node, x: Any, norm: str, eps: Any, *absorbed: Node, **operands: Any) -> None:
     rows, value = traced_tensor(x), traced_tensor(result)
-    if rows is None or value is None or not has_kernel(rows) or value.dtype not in KERNEL_DTYPES:
-        refuse(result, "norm", "no kernel takes its input")
-    elif not all(
-        operands.get(name) is None or _is_vector_for(operands[name], x) for name in ("weight", "bias")
-    ):
-        refuse(result, "norm", "no kernel takes its weight or its bias")
-    elif isinstance(traced_value(eps), torch.SymFloat) or (
+    vectors = [operands[name] for name in ("weight", "bias") if operands.get(name) is not None]
+    has_rows = rows is not None and value is not None and has_kernel(rows) and value.dtype in KERNEL_DTYPES
+    if not has_rows or not all(_is_vector_for(vector, x) for vector in vectors):
+        refuse(result, "norm", NO_KERNEL)
+    elif isinstance(traced_value(eps), torch.SymFloat | torch.SymInt) or (
         isinstance(eps, float | int) and 0 <= eps < math.inf
     ):
         rewrite = Rewrite(result)
@@ -127,16 +146,17 @@ def _is_vector_for(vector: object, x: Node) -> bool:
     return tensor is not None and tensor.dim() == 1 and fits_rows(tensor, traced_value(x))
 
 
-def _base_of_power(node: Any, power: float) -> Any:
-    """x, if the node is ``x ** power`` in any spelling."""
-    name = operation(node)
-    if name == {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}[power] and len(node.args) == 1 and not node.kwargs:
-        return node.args[0]
-    if name == "reciprocal" and power == -0.5 and len(node.args) == 1:
-        return _base_of_power(node.args[0], 0.5)
-    bases = [base for base, exponent in in_order(node, "pow") if exponent == power]
-    bases += [base for base, other in in_order(node, "mul") if power == 2 and same_value(base, other)]
-    return bases[0] if bases else None
+def _squared(node: Any) -> Any:
+    """x, if the node is its square. In 16 bits that has kept its spelling."""
+    bases = [base for base, exponent in in_order(node, "pow") if exponent == 2]
+    bases += filter(None, [_argument_of(node, "square")])
+    return next(
+        iter(bases or [base for base, other in in_order(node, "mul") if same_value(base, other)]), None
+    )
+
+
+def _argument_of(node: Any, name: str) -> Any:
+    return node.args[0] if operation(node) == name and len(node.args) == 1 and not node.kwargs else None
 
 
 def _reduced(node: Any, name: str) -> Any:

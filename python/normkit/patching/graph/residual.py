@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from normkit._torch_internals import surely, traced_tensor, traced_value
-from normkit.patching.graph.effects import is_undisturbed, narrowest
+from normkit.patching.graph.effects import is_undisturbed, leaves_the_graph, narrowest
 from normkit.patching.graph.nodes import (
     either_order,
     same_shape,
@@ -14,12 +14,23 @@ from normkit.patching.graph.nodes import (
     with_narrowing_cast,
 )
 from normkit.patching.graph.rewrite import Rewrite, erase, refuse
+from normkit.patching.graph.rotary import turned_pairs
 from normkit.patching.graph.steps import is_step, norm_step, residual_step, total_step
 from normkit.patching.operands import fits_rows, has_kernel
 
+_TRANSPOSED = "its result is transposed in memory, and the kernel writes whole rows"
+
 
 def gated(node: Node) -> None:
-    """``x + gate * y``, also computed in float32 and cast back."""
+    """``x + gate * y``, also computed in float32 and cast back.
+
+    >>> fused(lambda x, y, scale: x + scale * y)
+    ['x + gate * y']
+    """
+    factors = [factor for term in node.all_input_nodes for factor, _ in either_order(term, "mul")]
+    # A rotation that has been skipped or refused has this form too.
+    if any(turned_pairs(unwidened(factor)) for factor in factors):
+        return
     for x, product in either_order(node, "add"):
         for y, gate in either_order(product, "mul"):
             factor = traced_tensor(gate)
@@ -29,9 +40,7 @@ def gated(node: Node) -> None:
                 continue
             result = _rounded(node, x)
             if not surely(traced_value(result).stride(-1) == 1):
-                refuse(
-                    result, "residual", "its result is transposed in memory, and the kernel writes whole rows"
-                )
+                refuse(result, "residual", _TRANSPOSED)
                 return
             rewrite = Rewrite(result)
             rewrite.finish(rewrite.step(residual_step, x=x, y=y, gate=gate), "residual", [product])
@@ -39,17 +48,27 @@ def gated(node: Node) -> None:
 
 
 def before_norm(norm: Node) -> None:
-    """``norm(x + gate * y)`` or ``norm(x + y)``. The operator gives the sum too."""
+    """``norm(x + gate * y)`` or ``norm(x + y)``. The operator gives the sum too.
+
+    >>> fused(lambda x, y: F.layer_norm(x + y, [8]))
+    ['norm(x + y)']
+    """
     total: Any = (
         narrowest(norm.kwargs["x"], norm) if is_step(norm, norm_step) and "y" not in norm.kwargs else None
     )
     terms = _terms(total)
-    if terms is None or not same_strides(traced_value(total), traced_value(norm)):
+    if terms is None:
+        return
+    if not same_strides(traced_value(total), traced_value(norm)):
+        if not is_step(total, residual_step):
+            refuse(total, "residual", _TRANSPOSED)
         return
     # The sum will be computed where the norm is, so nothing but casts may need it sooner.
     casts = [cast for cast in total.users if unwidened(cast) is total]
     readers = {user for source in (total, *casts) for user in source.users} - {*casts}
     others = [value for name, value in norm.kwargs.items() if name != "x" and isinstance(value, Node)]
+    if any(map(leaves_the_graph, (total, *casts))):
+        return
     if min(readers) is not norm or any(unwidened(other) is total for other in others):
         return
     if not is_undisturbed([total], [term for term in terms.values() if term is not None], norm):

@@ -8,14 +8,19 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from normkit._torch_internals import run_on_traced_values, set_traced_value, traced_tensor, traced_value
-from normkit.patching.graph.effects import is_changed_from, is_undisturbed, written_by
+from normkit.patching.graph.effects import is_undisturbed, leaves_the_graph, written_by
 from normkit.patching.graph.nodes import custom_operation, is_einops, operation
-from normkit.patching.graph.steps import STEPS, is_step, norm_step
+from normkit.patching.graph.steps import STEPS
 
 REFUSAL = "normkit_refusal"
 """In the meta of a node that was recognised but not fused: what it is, and why."""
 MODULES = "nn_module_stack"
 """In the meta of a node: the modules that were running, the innermost last."""
+
+
+def modules_of(node: Node) -> tuple[str, ...]:
+    """The ``id`` of each module that was running, the innermost last."""
+    return tuple(key.partition("@")[0] for key in node.meta.get(MODULES, ()))
 
 
 def refuse(node: Node, what: str, reason: str) -> None:
@@ -73,8 +78,8 @@ class Rewrite:
             reason = "an in-place operation or a change of grad mode lies within it"
         elif not _unread_without([self.result, *writes], reads).issuperset(absorbed):
             reason = "other code reads one of its intermediate results"
-        elif is_changed_from(self.result.next, _kept_for_backward(new)):
-            reason = "an operand that the backward needs is later changed in place"
+        elif any(map(leaves_the_graph, old - {self.result})):
+            reason = "one of its intermediate results is returned, or is used after a cut"
         else:
             self.commit(new, writes)
             return
@@ -107,14 +112,6 @@ def erase(*nodes: Node) -> None:
     """Remove the nodes, and whatever was computed only for them."""
     for node in sorted(_unread_without(nodes, set()), reverse=True):
         node.graph.erase_node(node)
-
-
-def _kept_for_backward(node: Node) -> list[Node]:
-    """Stock code may keep less, such as nothing of an x that needs no gradient."""
-    if not is_step(node, norm_step) or not traced_value(node).requires_grad:
-        return []
-    operands = [node.kwargs.get(name) for name in ("x", "weight", "bias", "scale")]
-    return [operand for operand in operands if isinstance(operand, Node)]
 
 
 def _ancestors(nodes: Iterable[Node], boundary: set[Node]) -> set[Node]:

@@ -38,10 +38,14 @@ from normkit.patching.operands import has_kernel
 
 
 def turned_copy(node: Node) -> None:
-    """``x * cos + turned(x) * sin``, where a pair (a, b) turns into (-b, a), as by ``rotate_half``."""
+    """``x * cos + turned(x) * sin``, where a pair (a, b) turns into (-b, a), as by ``rotate_half``.
+
+    >>> fused(lambda x, cos, sin: x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin)
+    ['rotary(x)']
+    """
     for straight, crossed in either_order(node, "add"):
         for turned, sin in either_order(crossed, "mul"):
-            pairs = _turned(unwidened(turned))
+            pairs = turned_pairs(unwidened(turned))
             for x, cos in either_order(straight, "mul") if pairs else ():
                 if pairs and same_value(x, pairs.x):
                     _found(Rewrite(with_narrowing_cast(node)), pairs, cos, sin, per_pair=False)
@@ -49,7 +53,11 @@ def turned_copy(node: Node) -> None:
 
 
 def joined_halves(node: Node) -> None:
-    """``a * cos - b * sin`` and ``a * sin + b * cos``, stacked or concatenated."""
+    """``a * cos - b * sin`` and ``a * sin + b * cos``, stacked or concatenated.
+
+    >>> fused(lambda x, cos, sin: torch.cat(turn(*x.chunk(2, -1), cos[:, :4], sin[:, :4]), -1))
+    ['rotary(x)']
+    """
     for interleaved in (True, False):
         halves = halves_joined_by(node, interleaved)
         if halves and (rotation := _rotation(*halves)) and rotation[0].interleaved == interleaved:
@@ -59,7 +67,15 @@ def joined_halves(node: Node) -> None:
 
 
 def assigned_halves(node: Node) -> None:
-    """The same two halves, assigned to the even and the odd channels of an empty tensor."""
+    """The same two halves, assigned to the even and the odd channels of an empty tensor.
+
+    >>> def rotated(x, cos, sin):
+    ...     out = torch.empty_like(x)
+    ...     out[..., 0::2], out[..., 1::2] = turn(x[..., 0::2], x[..., 1::2], cos[:, :4], sin[:, :4])
+    ...     return out
+    >>> fused(rotated)
+    ['rotary(x)']
+    """
     writes = sorted(node.users)[:2] if operation(node) in ("empty_like", "zeros_like") else []
     if len(writes) != 2 or not all(
         operation(write) == "setitem" and write.args[0] is node for write in writes
@@ -74,7 +90,14 @@ def assigned_halves(node: Node) -> None:
 
 
 def complex_product(node: Node) -> None:
-    """``view_as_real(view_as_complex(pairs of x) * table)``."""
+    """``view_as_real(view_as_complex(pairs of x) * table)``.
+
+    >>> def rotated(x, cos, sin):
+    ...     pairs = torch.view_as_complex(x.unflatten(-1, (4, 2)))
+    ...     return torch.view_as_real(pairs * torch.complex(cos[:, :4], sin[:, :4])).flatten(-2)
+    >>> fused(rotated)
+    ['rotary(x)']
+    """
     for numbers, table in either_order(node.args[0], "mul") if operation(node) == "view_as_real" else ():
         x = before_pairing(numbers.args[0], 2) if operation(numbers) == "view_as_complex" else None
         factors, result = traced_tensor(table), _merging_pairs(node)
@@ -87,7 +110,14 @@ def complex_product(node: Node) -> None:
 
 
 def matrix_product(node: Node) -> None:
-    """``left * pairs[..., 0] + right * pairs[..., 1]``, with the columns of a 2 x 2 matrix for each pair."""
+    """``left * pairs[..., 0] + right * pairs[..., 1]``, with the columns of a 2 x 2 matrix for each pair.
+
+    >>> def rotated(x, cos, sin):
+    ...     pairs = x.unflatten(-1, (4, 1, 2))
+    ...     return (cos.view(-1, 4, 2) * pairs[..., 0] + sin.view(-1, 4, 2) * pairs[..., 1]).flatten(-2)
+    >>> fused(rotated)
+    ['rotary(x)']
+    """
     for first, second in either_order(node, "add"):
         (pairs, left), (others, right) = _column_product(first, 0), _column_product(second, 1)
         x, result = before_pairing(pairs, 3) if pairs is others else None, _merging_pairs(node)
@@ -97,13 +127,14 @@ def matrix_product(node: Node) -> None:
         (a, c), (b, d) = (
             [rewrite.call(getitem, side, (..., row)) for row in (0, 1)] for side in (left, right)
         )
-        diagonals = [a, d], [rewrite.call(torch.neg, b), c]
+        diagonals = [a, d], [rewrite.call(torch.mul, b, -1), c]
         cos, sin = (rewrite.call("flatten", rewrite.call(torch.stack, pair, -1), -2) for pair in diagonals)
         _found(rewrite, Pairs(x, True), cos, sin, per_pair=False, tables=[left, right])
         return
 
 
 def npu_rotary_mul(node: Node) -> None:
+    """``torch_npu.npu_rotary_mul(x, cos, sin)``. It needs an NPU, so its example is among the NPU's tests."""
     if custom_operation(node) == "npu.npu_rotary_mul":
         x, cos, sin, mode, matrix = arguments(node, "input", "r1", "r2", "rotary_mode", "rotate")
         if matrix is None and mode in (None, "half", "interleave"):
@@ -117,7 +148,8 @@ def head_width(width: Any) -> Any:
     return width if surely(width <= MAX_HEAD) else math.gcd(int(width), 128)
 
 
-def _turned(node: Any) -> Pairs | None:
+def turned_pairs(node: Any) -> Pairs | None:
+    """The pairs, if the node has (-b, a) for each pair (a, b)."""
     interleaved = is_reshape(node)
     halves = halves_joined_by(node.args[0] if interleaved else node, interleaved)
     if not halves or operation(halves[0]) != "neg":
@@ -186,6 +218,16 @@ def _is_rounded_later(node: Node) -> bool:
     )
 
 
+def _are_trained(tables: Sequence[Node]) -> bool:
+    """Whether they are made from a leaf that needs a gradient. That shows with gradients off too."""
+    sources = list(tables)
+    for node in sources:
+        if traced_tensor(node) is not None or isinstance(traced_value(node), tuple | list):
+            sources += [n for n in node.all_input_nodes if n not in sources and operation(node) != "detach"]
+    inputs = [traced_tensor(node) for node in sources if node.op == "placeholder"]
+    return any(tensor is not None and tensor.is_leaf and tensor.requires_grad for tensor in inputs)
+
+
 def _obstacle(result: Node, pairs: Pairs, tables: Sequence[Any], per_pair: bool) -> str | None:
     x, value = traced_tensor(unwidened(pairs.x)), traced_tensor(result)
     cos, sin = map(traced_tensor, tables)
@@ -223,7 +265,7 @@ def _found(
     """``tables`` are the model's own, where cos and sin have been made from them."""
     result, value = rewrite.result, traced_value(rewrite.result)
     obstacle = _obstacle(result, pairs, (cos, sin), per_pair)
-    if obstacle is None and any(traced_value(table).requires_grad for table in tables or (cos, sin)):
+    if obstacle is None and _are_trained(tables or (cos, sin)):
         obstacle = "its tables need a gradient"
     if obstacle is not None:
         refuse(result, "rotary", obstacle)

@@ -1,28 +1,31 @@
-"""Whatever is done with a patched norm, the results and the gradients are those of the stock model."""
+"""Whatever a block does with a norm's result, the values and the gradients are those of the stock model."""
 
 import warnings
 
 import pytest
 import torch
-from comparison import assert_same_in_float32, step
-from tiny_models import FAMILIES, predict
+from comparison import backpropagate
+from small_models import both, inputs
+from tiny_models import FAMILIES
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit
 
-QWEN, FLUX = FAMILIES["qwen"], FAMILIES["flux"]
 
+def stock_and_patched(modulate, checkpoints=(False,)):
+    def forward(self, x, scale):
+        return self.linear(modulate(self.extra(x), 1 + scale, scale.sin()))
 
-def qwen_modulating_with(modulate):
-    """Qwen-Image hands its norms' outputs to a helper method, which stands in here for changed code."""
+    def results(model):
+        found = []
+        for model.checkpoints in checkpoints:
+            given = inputs()
+            backpropagate(output := model(*given))
+            found += [output, *(tensor.grad for tensor in (*given, *model.parameters()))]
+        return found
 
-    def helper(x, parameters, index=None):
-        shift, scale, gate = parameters.unsqueeze(1).chunk(3, dim=-1)
-        return modulate(x, 1 + scale, shift), gate
-
-    model = QWEN.model()
-    model.transformer_blocks[0]._modulate = helper
-    return model
+    return both(forward, results, extra=lambda: nn.LayerNorm(8))
 
 
 class Square(torch.autograd.Function):
@@ -83,7 +86,7 @@ UNEXPECTED_USES = {
     "a scale that widens x": lambda x, scale, shift: (x * scale.unsqueeze(1) + shift).sum(0),
     "transposed scale": lambda x, scale, shift: (torch.zeros(x.shape[::-1]).permute(2, 1, 0) + scale) * x,
     "float64 scale": lambda x, scale, shift: (x * scale.double() + shift).float(),
-    "columns": lambda x, scale, shift: (x[:, :, :16] * scale[..., :16] + shift[..., :16]).repeat(1, 1, 2),
+    "columns": lambda x, scale, shift: (x[:, :, :4] * scale[..., :4] + shift[..., :4]).repeat(1, 1, 2),
     "in a list": lambda x, scale, shift: torch.stack([x, x * scale]).sum(0),
     "by keyword": lambda x, scale, shift: torch.mul(scale, other=x) + shift,
     "in place": lambda x, scale, shift: x.add_(shift) * scale + shift,
@@ -93,6 +96,7 @@ UNEXPECTED_USES = {
     "no_grad": partly_without_grad,
     "autocast": under_another_autocast,
     "autograd.Function": lambda x, scale, shift: Square.apply(x) * scale + shift,
+    "autograd.Function in place": lambda x, scale, shift: DoubleInPlace.apply(x) * scale + shift,
     "autograd.Function of a product": lambda x, scale, shift: Square.apply(x * scale) + shift,
     "autograd.Function of a slice": lambda x, scale, shift: Square.apply(x[:, :]) + shift,
     "scale made from x": lambda x, scale, shift: Square.apply(x * (x * scale + shift).mean(1, keepdim=True)),
@@ -107,15 +111,8 @@ UNEXPECTED_USES = {
 
 
 @pytest.mark.parametrize("use", UNEXPECTED_USES)
-def test_an_unexpected_use_warns_and_takes_the_plain_path(use):
-    model = qwen_modulating_with(UNEXPECTED_USES[use])
-    stock = step(model, QWEN.inputs())
-    normkit.patch(model, strict=True)
-    with pytest.warns(RuntimeWarning, match=r"left QwenImageTransformerBlock\.\w+ unfused"):
-        assert_same_in_float32(step(model, QWEN.inputs()), stock)
-    model.enable_gradient_checkpointing()
-    with pytest.warns(RuntimeWarning, match="unfused"):
-        assert_same_in_float32(step(model, QWEN.inputs()), stock)
+def test_an_unexpected_use(use):
+    torch.testing.assert_close(*stock_and_patched(UNEXPECTED_USES[use], (False, True)), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -129,64 +126,8 @@ def test_an_unexpected_use_warns_and_takes_the_plain_path(use):
     ],
 )
 def test_other_spellings_are_fused(modulate, modulations):
-    model = qwen_modulating_with(modulate)
-    stock = step(model, QWEN.inputs())
-    normkit.patch(model)
-    assert_same_in_float32(step(model, QWEN.inputs()), stock)
-    assert len(modulations) == QWEN.modulations
-
-
-def scale_changed_too_early(x, scale, shift):
-    product = x * scale
-    scale.add_(1)
-    return product + shift
-
-
-@pytest.mark.filterwarnings("ignore:normkit left")
-@pytest.mark.parametrize(
-    ("modulate", "message"),
-    [
-        (scale_changed_too_early, "scale of QwenImageTransformerBlock.img_norm1 was changed in place"),
-        (lambda x, scale, shift: DoubleInPlace.apply(x) * scale + shift, "would lose its gradient"),
-    ],
-)
-def test_what_cannot_be_made_good_is_an_error(modulate, message):
-    model = qwen_modulating_with(modulate)
-    normkit.patch(model)
-    # PyTorch wraps an error that arises while it inspects an autograd.Function's results.
-    with pytest.raises((RuntimeError, SystemError)) as raised:
-        predict(model, QWEN.inputs())
-    assert message in str(raised.value.__cause__ or raised.value)
-
-
-def test_a_norm_called_by_anyone_else_returns_an_ordinary_tensor():
-    block, x = FLUX.model().transformer_blocks[0], torch.randn(2, 3, 32)
-    expected = block.norm2(x)
-    normkit.patch(block)
-    for output in (block.norm2(x), block.norm2(input=x), block.norm2.forward(x)):
-        assert type(output) is torch.Tensor
-        assert torch.equal(output, expected)
-
-
-@pytest.mark.parametrize(
-    ("register", "calls"),
-    [
-        (lambda norm: norm.register_forward_hook(lambda _, __, output: output + 1), 5),
-        (lambda norm: norm.register_forward_pre_hook(lambda _, args: args[0].sin()), 5),
-        (lambda norm: norm.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)), 5),
-        (lambda norm: norm.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)), 5),
-        (lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None), 0),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:normkit cannot fuse")
-def test_a_hook_added_later_gets_the_plain_path_until_it_is_removed(register, calls, modulations):
-    stock, model = FLUX.model(), FLUX.model()
-    normkit.patch(model)
-    with register(stock.transformer_blocks[0].norm2), register(model.transformer_blocks[0].norm2):
-        assert_same_in_float32(step(model, FLUX.inputs()), step(stock, FLUX.inputs()))
-    assert len(modulations) == calls
-    predict(model, FLUX.inputs())
-    assert len(modulations) == calls + FLUX.modulations
+    torch.testing.assert_close(*stock_and_patched(modulate))
+    assert len(modulations) == 1
 
 
 def wan_block_and_inputs():
@@ -226,23 +167,7 @@ def exported(block, x, *others):
 def test_other_ways_to_run_and_differentiate(compute):
     block, inputs = wan_block_and_inputs()
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), warnings.catch_warnings():
-        warnings.filterwarnings("error", "normkit left")
+        warnings.filterwarnings("error", "normkit")
         expected = compute(block, *inputs)
         normkit.patch(block, strict=True)
         torch.testing.assert_close(compute(block, *inputs), expected, rtol=1e-4, atol=1e-4)
-
-
-def test_the_tensor_named_in_a_cast_is_read_only_if_x_is_its_copy(modulations):
-    """Wan's ``.type_as(h)`` lets the kernel read h in place of ``h.float()``; here they differ."""
-    block, (x, context, table, _) = wan_block_and_inputs()
-    block.to(torch.bfloat16)
-    normkit.patch(block)
-
-    x = x.bfloat16().requires_grad_()
-    other = x.flip(-1)
-    x.float = lambda: other.float()
-    block(x, context.bfloat16(), table, None)
-    assert torch.equal(modulations[0]["x"], other.float())
-    del x.float
-    block(x, context.bfloat16(), table, None)
-    assert modulations[2]["x"] is x

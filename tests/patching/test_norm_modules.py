@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from comparison import assert_same_in_float32, backpropagate, layout, step
-from tiny_models import GEMMA3, QWEN3
+from comparison import assert_same_in_float32, backpropagate, step
+from tiny_models import QWEN3
 from torch import nn
 
 import normkit
@@ -62,12 +62,14 @@ LOOK_ALIKES = {
     "clamped statistic": lambda self, x: (
         x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True).clamp(min=0.9) + 0.1)
     ),
-    "clamped result": lambda self, x: (x * inverse_rms(x)).clamp(-1, 1),
     "eps outside the root": lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 0.1),
     "detached statistic": lambda self, x: x * inverse_rms(x).detach(),
     "statistic of .data": lambda self, x: x * inverse_rms(x.data),
     "statistic without grad": statistic_without_grad,
     "another axis": lambda self, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.1),
+}
+MORE_THAN_A_NORM = {
+    "clamped result": lambda self, x: (x * inverse_rms(x)).clamp(-1, 1),
     "doubled": lambda self, x: 2 * (x * inverse_rms(x)),
     "plus its input": lambda self, x: x * inverse_rms(x) + x,
     "depends on values": lambda self, x: x * inverse_rms(x) if x.sum() < 1e9 else x,
@@ -96,12 +98,11 @@ def patched_and_stock(build):
 @pytest.mark.parametrize("name", NORMS)
 def test_anyones_norm_becomes_one_operator(name, calls):
     module, stock, report = patched_and_stock(lambda: module_of(NORMS[name]))
-    assert report.fused == {"": "norm(x)"}
-    for x in (torch.randn(2, 3, WIDTH), torch.randn(5, WIDTH), torch.randn(2, 3, 4, WIDTH).transpose(1, 2)):
+    for x in (torch.randn(5, WIDTH), torch.randn(2, 3, 4, WIDTH).transpose(1, 2)):
         ours, theirs = results(module, x), results(stock, x)
         torch.testing.assert_close(ours, theirs)
         assert ours[0].stride() == theirs[0].stride()
-    assert len(calls) == 3
+    assert (len(calls), report.kinds.total(), report.skipped) == (2, 1, {})
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma", "t5"])
@@ -114,14 +115,22 @@ def test_results_have_the_stock_dtype(name, weight_dtype, calls):
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_a_look_alike_is_left_alone(name, calls):
+def test_a_look_alike_is_left_alone_and_strict_raises_by_the_first_call(name, calls):
     module, stock, report = patched_and_stock(lambda: module_of(LOOK_ALIKES[name], "LlamaRMSNorm"))
-    assert report.skipped == {"": "LlamaRMSNorm's forward is not a plain norm of the last axis"}
-    assert (module.tiny, module.seen) == (stock.tiny, [])
-    assert [names for *_, names in layout(module)] == [names for *_, names in layout(stock)]
     x = torch.randn(2, 3, WIDTH)
     torch.testing.assert_close(results(module, x), results(stock, x), rtol=0, atol=0)
-    assert not calls
+    assert (calls, list(report.skipped)) == ([], [""])
+    normkit.patch(module, strict=True)
+    with pytest.raises(ValueError, match=r"patch\(strict=True\) cannot fuse"):
+        module(x)
+
+
+@pytest.mark.parametrize("name", MORE_THAN_A_NORM)
+def test_what_else_a_norm_module_does_still_happens(name, calls):
+    module, stock, _ = patched_and_stock(lambda: module_of(MORE_THAN_A_NORM[name], "LlamaRMSNorm"))
+    x = torch.randn(2, 3, WIDTH)
+    torch.testing.assert_close(results(module, x), results(stock, x))
+    assert (module.tiny, len(module.seen), len(calls)) == (stock.tiny, len(stock.seen), 1)
 
 
 @pytest.mark.parametrize("shape", [(WIDTH,), (3, WIDTH)])
@@ -151,17 +160,12 @@ def test_each_call_follows_the_branch_that_the_stock_code_would_take(calls):
         return normed * self.gain if self.training and x.shape[1] < 5 else -normed
 
     module, stock, _ = patched_and_stock(lambda: module_of(forward))
-    for tokens, training, eps, fused in [
-        (3, True, 0.1, 1),
-        (6, True, 0.1, 1),
-        (3, False, 0.1, 1),
-        (4, True, 5, 2),
-    ]:
+    for tokens, training, eps in [(3, True, 0.1), (6, True, 0.1), (3, False, 0.1), (4, True, 5)]:
         module.training = stock.training = training
         module.tiny = stock.tiny = eps
         x = torch.randn(2, tokens, WIDTH)
         torch.testing.assert_close(module(x), stock(x))
-        assert len(calls) == fused
+    assert len(calls) == 4
 
 
 def test_bad_input_gets_the_stock_error():
@@ -176,27 +180,25 @@ def test_bad_input_gets_the_stock_error():
 def test_a_model_can_be_patched_before_its_weights_exist(calls):
     with torch.device("meta"):
         module = module_of(NORMS["llama"])
-    assert normkit.patch(module, strict=True).fused
+    normkit.patch(module, strict=True)
     module.to_empty(device="cpu").load_state_dict((stock := module_of(NORMS["llama"])).state_dict())
     x = torch.randn(2, WIDTH)
     torch.testing.assert_close(module(x), stock(x))
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize(("family", "norms"), [(QWEN3, 9), (GEMMA3, 13)], ids=["qwen3", "gemma3"])
-def test_language_models(family, norms, calls):
-    model = family.model()
-    stock = step(model, family.inputs())
-    assert len(normkit.patch(model, strict=True).fused) == norms
-    assert_same_in_float32(step(model, family.inputs()), stock)
-    assert len(calls) == norms
+def test_without_tracing_only_the_norms_are_fused(calls):
+    model = QWEN3.model()
+    stock, report = step(model, QWEN3.inputs()), normkit.patch(model, strict=True, trace=False)
+    assert_same_in_float32(step(model, QWEN3.inputs()), stock)
+    assert (report.kinds, len(calls)) == ({"norm(x)": 9}, 9)
 
 
 def test_a_loaded_language_model_stays_patched_through_train_and_eval(tmp_path, calls):
     """transformers kernelizes it on each change of mode."""
     QWEN3.model().save_pretrained(tmp_path)
     model = type(QWEN3.model()).from_pretrained(tmp_path)
-    normkit.patch(model)
+    normkit.patch(model, trace=False)
     for each in (model.train(), copy.deepcopy(model).eval()):
         step(each, QWEN3.inputs())
     assert len(calls) == 2 * 9

@@ -1,0 +1,117 @@
+"""One call of a patched module: whether it is traced, and what cuts it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from normkit import _torch_internals as internals
+from normkit.functional.rms_norm import rms_norm
+from normkit.patching import blocks
+from normkit.patching.choices import Choices
+from normkit.patching.frames import Call, Layout
+from normkit.patching.graph.fusion import Finding
+from normkit.patching.graph.skipping import skipped_now
+from normkit.patching.operands import KERNEL_DEVICES, has_kernel, is_ordinary
+from normkit.patching.report import PatchReport
+from normkit.patching.running import watch_input
+from normkit.patching.scope import OFF, Scope
+
+_DIRECT = "direct"
+
+
+class TracedCalls:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.active, self.name, self.scope = module, True, "", Scope(PatchReport())
+        self.in_place = False
+        """Whether code around it, in the same block, may change a tensor in place."""
+        self.choices = Choices()
+        self.shown: set[object] = set()
+        """The outcomes that the report has been told of."""
+
+    def remove(self) -> None:
+        self.active = False
+
+    @internals.hidden_from_dynamo
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """``function(module, *args, **kwargs)``, once."""
+        try:
+            if internals.MISSING:
+                raise AttributeError(f"it lacks torch.{internals.MISSING[0]}")
+            if (repeated := internals.current_autograd_number()) is None:
+                self.choices.record(choice := self._choose(function, args, kwargs))
+            else:
+                choice = self.choices.made_for(repeated)
+            call = Call(self, choice, args, kwargs) if type(choice) is Layout else None
+        except AttributeError as error:
+            choice = call = self._fall_back(f"normkit cannot trace with torch {torch.__version__}: {error}")
+        if call is None:
+            return self._rms_norm(*args) if choice is _DIRECT else function(self.module, *args, **kwargs)
+        result = call.run(function, args, kwargs)
+        if (outcome := (torch.is_grad_enabled(), *call.graphs)) not in self.shown:
+            self.scope.note_call(self.module, self.name, call)
+            self.shown.add(outcome)
+        if call.obstacle is not None:
+            self._fall_back(call.obstacle)
+        return result
+
+    def _choose(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """This depends on the call and the model as it is now. None stands for the stock code."""
+        if not self.active:
+            return self.remove()
+        module, skipped, stock = (
+            self.module,
+            skipped_now(self.scope.skip),
+            getattr(function, "__wrapped__", None),
+        )
+        # An exporter or a torch.func transform needs the stock code, and torch's layer norm is one kernel.
+        if stock is nn.LayerNorm.forward or internals.is_followed() or skipped.has(self.name):
+            return None
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, Proxy | Tensor) and not (
+                is_ordinary(given) and (given.is_cpu or given.device.type in KERNEL_DEVICES)
+            ):
+                kind = type(given).__name__
+                is_exported = isinstance(given, Proxy) or kind.startswith(("Fake", "Functional"))
+                return None if is_exported else self._fall_back(f"no kernel takes a {kind} on {given.device}")
+        if stock is nn.RMSNorm.forward and len(args) == 1 and has_kernel(args[0]):
+            shape: Any = module.normalized_shape
+            return _DIRECT if "norm" not in skipped.kinds and args[0].shape[-len(shape) :] == shape else None
+        if internals.is_dynamo_off():
+            return self._fall_back(OFF)
+        if internals.has_own_dynamo(function):
+            return self._fall_back(
+                "its forward has a decorator of torch.compiler's, which decides how it runs"
+            )
+        parts = internals.classes_or_cuts(module)
+        if skipped.names is not None:
+            left = {part for name, part in module.named_modules(prefix=self.name) if skipped.has(name)}
+            pairs = zip(internals.descendants(module), parts, strict=True)
+            parts = tuple(None if part in left else kind for part, kind in pairs)
+        layout = Layout(type(module), parts, module.training, skipped.kinds, self.in_place)
+        if self.scope.failures and (reason := Call(self, layout, args, kwargs).exhausted()):
+            return self._fall_back(reason)
+        return layout
+
+    def _rms_norm(self, x: Tensor) -> Tensor:
+        """The maths of ``torch.nn.RMSNorm`` is known, so it needs no Dynamo."""
+        norm: Any = self.module
+        if torch.is_grad_enabled() and (x.is_inference() or self.in_place):
+            x = x.clone()
+        result = rms_norm(
+            x, norm.normalized_shape, norm.weight, None if norm.eps is None else float(norm.eps)
+        )
+        self._note(Finding((), "norm", "norm(x)"))
+        return watch_input(result, x, self.name)
+
+    def _fall_back(self, reason: str) -> Any:
+        """The module's own lines run unfused. Its parts are still traced, each by itself."""
+        self._note(Finding((), "norm", obstacle=reason))
+
+    def _note(self, finding: Finding) -> None:
+        if (outcome := (torch.is_grad_enabled(), finding)) not in self.shown:
+            self.shown.add(outcome)
+            if blocks.holds_a_norm(self.module):
+                self.scope.note(self.module, self.name, [("", finding)])

@@ -1,0 +1,32 @@
+"""What the user has switched off, with ``patch(skip=...)`` or with NORMKIT_DISABLE."""
+
+import os
+import re
+from fnmatch import translate
+from functools import lru_cache
+from typing import NamedTuple
+
+KINDS = ("norm", "modulation", "rotary", "residual")
+EVERY_KIND = frozenset(KINDS)
+
+
+class Skipped(NamedTuple):
+    kinds: frozenset[str]
+    names: re.Pattern[str] | None
+    """Matches the name of a skipped module, and of all that it holds."""
+
+    def has(self, name: str) -> bool:
+        return self.names is not None and self.names.match(name) is not None
+
+
+def skipped_now(skip: tuple[str, ...] = ()) -> Skipped:
+    return parse_skip(skip, os.environ.get("NORMKIT_DISABLE", ""))
+
+
+@lru_cache(maxsize=256)
+def parse_skip(skip: tuple[str, ...], setting: str = "") -> Skipped:
+    if setting == "1":
+        return Skipped(EVERY_KIND, re.compile(""))
+    entries = {*skip, *setting.replace(",", " ").split()} - ({"0"} if setting == "0" else set())
+    patterns = [translate(entry + within) for entry in entries - EVERY_KIND for within in ("", ".*")]
+    return Skipped(EVERY_KIND & entries, re.compile("|".join(patterns)) if patterns else None)

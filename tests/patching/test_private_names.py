@@ -1,0 +1,77 @@
+"""The loss of any one of PyTorch's private names leaves a patched model that works."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import normkit
+from support import run_python
+
+SOURCE = (Path(normkit.__file__).parent / "_torch_internals.py").read_text()
+FOUND_AT_IMPORT = re.findall(r'_find\("([\w.]+)"\)', SOURCE)
+USED_LATER = [
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_dispatch.python.enable_python_dispatcher",
+    "_dynamo.convert_frame.compile_lock",
+    "_dynamo.convert_frame.convert_frame_assert",
+    "_dynamo.eval_frame._stance",
+    "_dynamo.exc.Unsupported",
+    "_dynamo.hooks.Hooks",
+    "_dynamo.side_effects.SideEffects",
+    "_dynamo.symbolic_convert.InstructionTranslator",
+    "_dynamo.symbolic_convert.InstructionTranslatorBase",
+    "_dynamo.types.ConvertFrameReturn",
+    "_dynamo.types.FrameAction",
+    "_dynamo.variables.AutogradFunctionVariable",
+    "_dynamo.variables.TensorVariable.method_register_hook",
+    "_dynamo.variables.UnspecializedNNModuleVariable",
+    "_dynamo.variables.builder._automatic_dynamic",
+    "_dynamo.variables.functions.WrapperUserFunctionVariable",
+    "_dynamo.variables.higher_order_ops.CheckpointHigherOrderVariable",
+    "_subclasses.FakeTensor",
+    "fx.experimental._config.patch",
+    "utils._python_dispatch._disable_current_modes",
+]
+QUICK = [
+    "_C._current_autograd_node",
+    "_dynamo.convert_frame.convert_frame_assert",
+    "_dynamo.types.FrameAction",
+]
+
+# Each name is removed in a forked process, after torch has been imported and before normkit is.
+SCRIPT = """
+import operator, os, sys, warnings
+import torch, torch._dynamo
+sys.path.append({folder!r})
+warnings.simplefilter("ignore")
+
+def works():
+    import normkit
+    from small_models import Model, gradients
+    stock, model = Model(depth=1), Model(depth=1)
+    normkit.patch(model)
+    for each in (stock, model):
+        each.blocks[0].linear.register_forward_hook(lambda _, __, out: 2 * out)
+    for tokens in (5, 6):
+        torch.testing.assert_close(gradients(model, tokens), gradients(stock, tokens))
+
+for path in {names!r}:
+    if not (child := os.fork()):
+        owner, _, name = path.rpartition(".")
+        owner = operator.attrgetter(owner)(torch) if owner else torch
+        if torch.__version__ >= "2.13" or hasattr(owner, name):
+            delattr(owner, name)
+        works()
+        os._exit(0)
+    print(path, os.waitpid(child, 0)[1], flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "names", [QUICK, pytest.param(FOUND_AT_IMPORT + USED_LATER, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_each_name_in_turn(names):
+    printed = run_python(SCRIPT.format(folder=str(Path(__file__).parent), names=names))
+    assert printed.splitlines() == [f"{name} 0" for name in names]
