@@ -8,6 +8,7 @@ from torch import Tensor
 
 MAGNITUDE_SHARE = 1e-5
 PEER_FACTOR = 4.0
+TERM_SHARE = 4 * torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,12 @@ class Error:
         return self.of_bound <= 1.0
 
 
-def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None) -> Error:
+def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None, terms: float = 0.0) -> Error:
     """Judge ``actual`` against ``exact``, the float64 result on the same inputs.
 
-    An element may be off by one rounding to its dtype, plus 1e-5 of the tensor's largest magnitude or
-    four times the largest error of ``peer`` (PyTorch's float32 result), whichever is more. It must be
+    An element may be off by one rounding to its dtype, plus the largest of three: 1e-5 of the tensor's
+    largest magnitude; four times the largest error of ``peer``, which is PyTorch's float32 result; and four
+    float32 epsilons of ``terms``, the size of the largest term in the sums that make the result. It must be
     non-finite exactly where the exact result is, or where that overflows the dtype.
     """
     if actual.shape != exact.shape:
@@ -40,7 +42,7 @@ def measure_error(actual: Tensor, exact: Tensor, peer: Tensor | None = None) -> 
     limits = torch.finfo(actual.dtype)
     actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
     size = _finite_part(exact).abs_()
-    slack = MAGNITUDE_SHARE * size.max().item()
+    slack = max(MAGNITUDE_SHARE * size.max().item(), TERM_SHARE * terms)
     if peer is not None:
         slack = max(slack, PEER_FACTOR * _finite_part(peer.detach().cpu() - exact).abs_().max().item())
     bound = size.clamp_min_(limits.smallest_normal).mul_(limits.eps / 2).add_(slack)

@@ -40,6 +40,13 @@ def test_peer_widens_the_bound_fourfold():
     assert not measure_error(with_element(EXACT.float(), 0.041, 3), EXACT, peer).passed
 
 
+def test_terms_that_cancel_widen_the_bound_by_four_of_their_epsilons():
+    zero = torch.zeros(1, dtype=torch.float64)
+    assert not measure_error(torch.tensor([4.7e-4]), zero).passed
+    assert measure_error(torch.tensor([4.7e-4]), zero, terms=1000).passed
+    assert not measure_error(torch.tensor([4.8e-4]), zero, terms=1000).passed
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_non_finite_passes_only_where_the_exact_result_is(value):
     spoilt = with_element(EXACT, value)

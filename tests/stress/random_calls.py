@@ -44,16 +44,14 @@ def random_shape(rng, most_elements, rank=None, longest=math.inf):
 
 @st.composite
 def shapes(draw, most_axes, most_elements, least_axes=2):
-    """The same for hypothesis. Over up to three columns a layer norm's gradient is a single cancelling
-    sum, with no magnitude to judge it by, so there are at least four."""
+    """The same for hypothesis."""
     shape = []
     for _ in range(draw(st.integers(least_axes, most_axes))):
         room = max(most_elements // math.prod(shape), 1)
         power = 2 ** draw(st.integers(0, room.bit_length() - 1))
         near = st.sampled_from((power, max(power - 1, 1), power + 1))
         shape.append(min(draw(near | st.integers(power, 2 * power)), room))
-    *rows, width = draw(st.permutations(shape))
-    return (*rows, max(width, 4))
+    return tuple(draw(st.permutations(shape)))
 
 
 def _permuted(rng, tensor):

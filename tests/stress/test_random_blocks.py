@@ -14,6 +14,7 @@ import normkit
 from normkit import aclnn
 from normkit.backend import BACKENDS
 from normkit.tools.cases.case import Sampler, judge, on_cpu_as
+from normkit.tools.cases.terms import largest_terms
 from support import DTYPES, ada_formula, assert_errors_pass, gated_formula, residual_formula, rope_formula
 
 many_examples = settings(max_examples=2 * settings().max_examples)
@@ -47,8 +48,15 @@ class Operands:
         return self.tensor(shape) if self.draw(st.booleans()) else None
 
 
-def check(operands, function, formula, tensors):
+def rstd_of(rows, norm, eps, axes=1):
+    rows = rows.double().flatten(-axes)
+    spread = rows.var(-1, correction=0) if norm == "layer" else rows.square().mean(-1)
+    return None if norm is None else (spread + eps).rsqrt()
+
+
+def check(operands, function, formula, named, **for_terms):
     """``formula`` also gets the function's own results, as it rounded them."""
+    tensors = list(named.values())
     given_at = [index for index, tensor in enumerate(tensors) if tensor is not None]
     trained = sorted(operands.draw(st.sets(st.sampled_from(given_at), min_size=1), label="trained"))
     with normkit.use_backend("reference"):
@@ -69,6 +77,7 @@ def check(operands, function, formula, tensors):
         ]
 
     soc = operands.choice(*SOCS)
+    names = ["out", "total"][: len(outputs)] + [f"pd_{list(named)[index]}" for index in trained]
     for backend in BACKENDS:
         with normkit.use_backend(backend), aclnn.use_soc(soc):
             results = train(function, tensors, grads)
@@ -76,7 +85,10 @@ def check(operands, function, formula, tensors):
         def peer_in(dtype, results=results):
             return train(lambda *t: formula(results, *t), on_cpu_as(tensors, dtype), on_cpu_as(grads, dtype))
 
-        assert_errors_pass(judge(range(len(results)), results, peer_in), f"on {backend}")
+        errors = judge(
+            names, results, peer_in, lambda: largest_terms({"grad": grads[0], **named, **for_terms})
+        )
+        assert_errors_pass(errors, f"on {backend}")
 
 
 @many_examples
@@ -85,42 +97,46 @@ def test_row_functions(data, shape, kind):
     operands, width = Operands(data, shape), shape[-1]
     x, y = operands.tensor(), operands.tensor()
     gate = operands.maybe(operands.shared_shape(operands.choice(width, width, 1)))
+    residual = {"x": x, "y": y, "gate": gate}
     if kind == "gated":
         return check(
-            operands, lambda *t: [normkit.gated_residual(*t)], lambda _, *t: [gated_formula(*t)], (x, y, gate)
+            operands, lambda *t: [normkit.gated_residual(*t)], lambda _, *t: [gated_formula(*t)], residual
         )
-    scale = (operands.tensor if kind == "ada" else operands.maybe)(operands.shared_shape(width))
-    rest = (
-        scale,
-        operands.maybe(operands.shared_shape(width)),
-        operands.maybe([width]),
-        operands.maybe([width]),
-    )
+    rest = {
+        "scale": (operands.tensor if kind == "ada" else operands.maybe)(operands.shared_shape(width)),
+        "shift": operands.maybe(operands.shared_shape(width)),
+        "weight": operands.maybe([width]),
+        "bias": operands.maybe([width]),
+    }
     options = {
         "norm": operands.choice("layer", "rms"),
         "scale_offset": operands.choice(1.0, 0.0),
         "out_dtype": operands.choice(None, *DTYPES),
         "eps": operands.choice(1e-2, 1e-5),
     }
+    rows = x if kind == "ada" else normkit.gated_residual(x, y, gate)
+    for_terms = {"rstd": rstd_of(rows, options["norm"], options["eps"]), **options}
     if kind == "ada":
         return check(
             operands,
             lambda *t: [normkit.ada_layer_norm(*t, **options)],
             lambda _, *t: [ada_formula(*t, **options)],
-            (x, *rest),
+            {"x": x, **rest},
+            **for_terms,
         )
     check(
         operands,
         lambda *t: normkit.residual_norm(*t, **options),
         lambda results, *t: residual_formula(*t, stored=results[1].detach(), **options),
-        (x, y, gate, *rest),
+        residual | rest,
+        **for_terms,
     )
 
 
 @many_examples
 @given(st.data(), shapes(5, 20_000))
 def test_norm_rope(data, shape):
-    shape = (*shape[:-1], min(shape[-1], 1024))
+    shape = (*shape[:-1], min(max(shape[-1], 2), 1024))  # A head has at least one pair.
     operands, head = Operands(data, shape), shape[-1]
     width = 2 * data.draw(st.just(head // 2) | st.integers(1, head // 2), label="pairs")
     table_shape = operands.shared_shape(operands.choice(width, width // 2))
@@ -138,9 +154,13 @@ def test_norm_rope(data, shape):
         "across_heads": across_heads,
     }
     note(describe([cos, sin]))
+    x = operands.tensor()
     check(
         operands,
         lambda x, *t: [normkit.norm_rope(x, cos, sin, *t, **options)],
         lambda _, x, *t: [rope_formula(x, cos, sin, *t, **options)],
-        (operands.tensor(), *affine),
+        dict(zip(("x", "weight", "bias"), (x, *affine), strict=False)),
+        cos=cos,
+        sin=sin,
+        rstd=rstd_of(x, norm, 1e-6, 1 + across_heads),
     )

@@ -25,19 +25,12 @@ from normkit.backend import BACKENDS
 from normkit.tools.cases.case import Sampler
 from support import DTYPES, assert_errors_pass
 
-CONSTANT = 1234.567
-# The mean of a constant gate times noise, and the gradient for a constant dy, which is zero.
-CANCELLING = {"row_norm/residual-fp32-gate": "mean", "layer_norm_grad_v3/plain": "pd_x"}
 
-
-def check_on_every_backend(case, args, soc, cancelling=None):
-    """`cancelling` names a result whose large terms cancel. It may be off by a few of their roundings."""
+def check_on_every_backend(case, args, soc):
     for backend in BACKENDS:
         with normkit.use_backend(backend), aclnn.use_soc(soc):
             outputs = case.run(args)
         errors = case.errors(args, outputs)
-        if cancelling and errors[cancelling].largest <= 4 * torch.finfo(torch.float32).eps * CONSTANT:
-            del errors[cancelling]
         assert_errors_pass(errors, f"{case.name} on {backend}, {soc}: {describe(args)}")
 
 
@@ -79,7 +72,7 @@ AWKWARD_VALUES = {
     "a negative infinity": with_one(-math.inf),
     "an outlier": with_one(3e4),
     "zeros": lambda values, rng, limits: values.zero_(),
-    "a constant": lambda values, rng, limits: values.fill_(CONSTANT),
+    "a constant": lambda values, rng, limits: values.fill_(1234.567),
     "a large constant": lambda values, rng, limits: values.fill_(min(limits.max / 4, 1.2345e15)),
     "a large mean": lambda values, rng, limits: values + 1e4,
     "large": lambda values, rng, limits: values * min(limits.max / 32, 1e15),
@@ -92,11 +85,8 @@ def can_be_judged(operator_name, values_name):
     if operator_name == "sync_batch_norm_gather_stats":
         # It gets sums of squares, so by contract its variance is lost beside a large mean.
         return values_name in ("a NaN", "an infinity", "a negative infinity")
-    if values_name == "a large constant":
-        # PyTorch's backward does not centre x first, so here it cancels to zero even in float64.
-        return "grad" not in operator_name
-    # This result is nothing but a cancelling sum, which leaves no magnitude to judge it by.
-    return (operator_name, values_name) != ("confusion_softmax_grad", "a constant")
+    # PyTorch's backward does not centre x first, so there it cancels to zero even in float64.
+    return values_name != "a large constant" or "grad" not in operator_name
 
 
 class AwkwardSampler(Sampler):
@@ -126,8 +116,7 @@ def test_awkward_values(operator, count):
         ):
             continue  # PyTorch's RMS gives zeros beside an infinity, and ours NaN: the statistics overflow.
         args = case.sample(AwkwardSampler(rng, shape, rng.choice(DTYPES), AWKWARD_VALUES[name]))
-        cancelling = CANCELLING.get(case.name) if name == "a constant" else None
-        check_on_every_backend(case, args, "Ascend910B1", cancelling)
+        check_on_every_backend(case, args, "Ascend910B1")
 
 
 @each_operator

@@ -3,12 +3,13 @@
 import math
 
 import torch
-from row_norm_calls import BF16, F16, F32, LEAST_RANDOM_WIDTH, random_size
+from row_norm_calls import BF16, F16, F32, random_size
 
 from normkit import aclnn
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
 from normkit.tools.cases.case import judge, on_cpu_as
+from normkit.tools.cases.terms import largest_terms
 from support import assert_errors_pass
 
 DTYPES = [BF16, F16, F32]
@@ -30,7 +31,12 @@ def assert_matches_reference(operator, outputs, **arguments):
         results = operator.reference(operator.arguments(*on_cpu_as(call, dtype)))
         return [None if results[i] is None else results[i].reshape(outputs[i].shape) for i in kept]
 
-    errors = judge([operator.results[i] for i in kept], [outputs[i] for i in kept], reference)
+    errors = judge(
+        [operator.results[i] for i in kept],
+        [outputs[i] for i in kept],
+        reference,
+        lambda: largest_terms(call._asdict()),
+    )
     assert_errors_pass(errors, {name: describe(value) for name, value in arguments.items()})
 
 
@@ -129,7 +135,7 @@ def check_row_norm(draw, norm):
 
 
 def check_random_row_norm(rng, most_elements, most_width):
-    width = max(random_size(rng, most_width), LEAST_RANDOM_WIDTH)
+    width = random_size(rng, most_width)
     shape = (*random_rows(rng, max(most_elements // width, 4), 4), width)
     check_row_norm(Draw(rng, shape), rng.choice(["layer", "layer", "rms", "rms", "none"]))
 
@@ -155,7 +161,7 @@ def check_norm_rope(draw, norm, across_heads):
 
 
 def check_random_norm_rope(rng, most_elements):
-    head = max(random_size(rng, 1024), 4) if rng.random() < 0.5 else rng.choice([64, 72, 96, 128])
+    head = max(random_size(rng, 1024), 2) if rng.random() < 0.5 else rng.choice([64, 72, 96, 128])
     norm = rng.choice(["rms", "rms", "layer", "none"])
     across_heads = norm != "none" and rng.random() < 0.4
     heads = random_size(rng, 300 if rng.random() < 0.3 else 40)

@@ -127,13 +127,8 @@ def random_size(rng, most):
     return size // step * step or size
 
 
-# With fewer columns a gradient can be nothing but one cancelling sum, which leaves the accuracy rule no
-# magnitude to measure against. Tests of fixed shapes cover those widths.
-LEAST_RANDOM_WIDTH = 3
-
-
 def random_ada_call(rng, most_elements, most_width):
-    width = max(random_size(rng, most_width), LEAST_RANDOM_WIDTH)
+    width = random_size(rng, most_width)
     rows = max(most_elements // width, 2)
     batches = random_size(rng, min(rows, 600))
     dtypes = [F32, F16, BF16]
@@ -154,7 +149,6 @@ def random_layer_norm_call(rng, most_elements):
         shape.append(random_size(rng, most_elements))
         most_elements //= shape[-1]
     rng.shuffle(shape)
-    shape[-1] = max(shape[-1], LEAST_RANDOM_WIDTH)
     x = rng.choice([F32, F16, BF16])
     return LayerNormCall(
         tuple(shape),

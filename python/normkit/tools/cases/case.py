@@ -1,7 +1,7 @@
 """What `normkit verify`, `bench` and `profile` need to know to run an operator."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from normkit.accuracy import Error, measure_error
 from normkit.declarations.row_norm import MAX_ROW_RANK
 from normkit.ops import Operator
 from normkit.ops.operator import Outputs
+from normkit.tools.cases.terms import largest_terms
 
 Args = tuple[Any, ...]
 Shape = tuple[int, ...]
@@ -104,7 +105,8 @@ class Case:
     def errors(self, args: Args, outputs: Sequence[Tensor]) -> dict[str, Error]:
         """Each output's error against float64, by name."""
         peer = self._as_oracle(self.peer, outputs)
-        return judge(self.operator.results, outputs, lambda dtype: peer(*on_cpu_as(args, dtype))())
+        terms = partial(largest_terms, dict(zip(self.operator.names, args, strict=False)))
+        return judge(self.operator.results, outputs, lambda dtype: peer(*on_cpu_as(args, dtype))(), terms)
 
     def trained(self, args: Args) -> Args:
         """The arguments, with a leaf for each tensor that the step trains."""
@@ -170,12 +172,18 @@ def judge(
     names: Sequence[str],
     outputs: Sequence[Tensor],
     peer_in: Callable[[torch.dtype], Sequence[Tensor | None]],
+    terms: Callable[[], Mapping[str, float]] = dict,
 ) -> dict[str, Error]:
-    """Apply the accuracy rule to each output; ``peer_in(dtype)`` gives PyTorch's results in that dtype."""
+    """Apply the accuracy rule to each output; ``peer_in(dtype)`` gives PyTorch's results in that dtype.
+
+    ``terms()`` gives the largest term of an output's sums, by its name.
+    """
     exact = [torch.empty(0) if result is None else result for result in peer_in(torch.float64)]
     errors = [measure_error(*pair) for pair in zip(outputs, exact, strict=True)]
     if not all(error.passed for error in errors):
-        errors = [measure_error(*three) for three in zip(outputs, exact, peer_in(torch.float32), strict=True)]
+        sizes = terms()
+        more = peer_in(torch.float32), [sizes.get(name, 0.0) for name in names]
+        errors = [measure_error(*four) for four in zip(outputs, exact, *more, strict=True)]
     return dict(zip(names, errors, strict=True))
 
 
