@@ -49,7 +49,7 @@ def modules(rank, channels, **options):
 
 def check_step(ours, exact, x, sizes=None):
     dy = randn(*x.shape, dtype=x.dtype)
-    exact_x, mine = x.double().requires_grad_(), my_part(x, sizes).detach().requires_grad_()
+    exact_x, mine = x.double().contiguous().requires_grad_(), my_part(x, sizes).detach().requires_grad_()
     exact.zero_grad()
     ours.zero_grad()
     exact_y = exact(exact_x)
@@ -98,6 +98,11 @@ def sync_batch_norm_evaluates_alone():
 def sync_batch_norm_keeps_channels_last(shape, memory_format):
     y = check_step(*modules(len(shape), 5), randn(*shape).contiguous(memory_format=memory_format))
     assert y.is_contiguous(memory_format=memory_format)
+
+
+@SCENARIOS.add(ranks=[2], backends=["cpu"])
+def sync_batch_norm_of_swapped_axes_beside_one_of_size_1():
+    check_step(*modules(4, 6), randn(7, 7, 6, 1).transpose(1, 2))
 
 
 @SCENARIOS.add(thousand=(1e3,), hundred_thousand=(1e5,))

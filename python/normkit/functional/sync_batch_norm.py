@@ -63,6 +63,19 @@ def _moments(x: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     return mean.to(like.dtype), invstd.to(like.dtype).pow(-2)
 
 
+def with_plain_strides(x: Tensor) -> Tensor:
+    """If x has axes of size 1, a view in which they have the strides that a dense layout implies.
+
+    PyTorch's CPU backward guesses from those strides whether x and dy have one layout, and is wrong if not.
+    """
+    if not x.is_cpu or x.dim() < 4 or torch.compiler.is_compiling() or 1 not in x.shape:
+        return x
+    if x.is_contiguous():
+        return x.view(-1).view(x.shape)
+    last = x.movedim(1, -1)
+    return (last.view(-1).view(last.shape) if last.is_contiguous() else last).movedim(-1, 1)
+
+
 def _gradient_sums(dy: Tensor, x: Tensor, pivot: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's sums of ``dy * (x - pivot)`` and of dy: the parameter gradients of a unit batch norm."""
     if x.numel() == 0:
@@ -70,7 +83,7 @@ def _gradient_sums(dy: Tensor, x: Tensor, pivot: Tensor) -> tuple[Tensor, Tensor
     checks.check_storage(grad_output=dy, input=x)
     ones, mask = torch.ones_like(pivot), [False, True, True]
     _, sum_dy_x, sum_dy = torch.ops.aten.native_batch_norm_backward(
-        dy, x, ones, pivot, ones, pivot, ones, True, 0.0, mask
+        with_plain_strides(dy), with_plain_strides(x), ones, pivot, ones, pivot, ones, True, 0.0, mask
     )
     return sum_dy_x, sum_dy
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from normkit._torch_internals import BatchNormBase
 from normkit.functional import arguments
-from normkit.functional.sync_batch_norm import Normalise, gather_statistics
+from normkit.functional.sync_batch_norm import Normalise, gather_statistics, with_plain_strides
 from normkit.ops import checks
 
 _STOCK_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -63,7 +63,7 @@ class SyncBatchNorm(BatchNormBase):
     def forward(self, input: Tensor) -> Tensor:
         distributed = self.training and dist.is_available() and dist.is_initialized()
         if not distributed or dist.get_world_size(self.process_group) == 1:
-            return super().forward(input)
+            return self._on_one_rank(input)
         self._check_input_dim(input)
         checks.check_floats(input=input, weight=self.weight, bias=self.bias, running_mean=self.running_mean)
         checks.check_storage(
@@ -82,6 +82,13 @@ class SyncBatchNorm(BatchNormBase):
                     momentum = 1 / float(self.num_batches_tracked)
         statistics = gather_statistics(input, running, momentum, self.eps, self.process_group)
         output: Tensor = Normalise.apply(input, self.weight, self.bias, *statistics, self.process_group)  # type: ignore[no-untyped-call]
+        return output
+
+    def _on_one_rank(self, input: Tensor) -> Tensor:
+        plain = with_plain_strides(input) if isinstance(input, Tensor) else input
+        output = super().forward(plain)
+        if plain is not input and output.requires_grad:
+            output.register_hook(lambda grad: grad if grad is None else with_plain_strides(grad))  # type: ignore[no-untyped-call]
         return output
 
     @classmethod
