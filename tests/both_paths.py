@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
+import normkit
 from normkit import native
 from normkit.ops import Operator
 
@@ -193,3 +194,16 @@ def assert_spoilt_calls_agree(case, seeds, device="cpu"):
         actual = answer(arguments)
         with native.paused():
             assert actual == answer(arguments), (case.name, seed, position)
+
+
+def assert_core_limits_are_kept():
+    """On the virtual NPU."""
+    x, main, side = torch.ones(512, 256).npu(), torch.npu.current_stream(), torch.npu.Stream()
+    torch.npu.set_stream_limit(side, vector_num=4)
+    with normkit.simulate() as run:
+        for stream in (main, side, side, main, side, main):
+            with torch.npu.stream(stream):
+                normkit.rms_norm(x, 256)
+            torch.npu.synchronize()
+    torch.npu.reset_stream_limit(side)
+    assert [launch.cores <= 4 for launch in run.launches] == [False, True, True, False, True, False]

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 import normkit
+from normkit import cpu
 from normkit.tools.cases.case import judge, on_cpu_as
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -159,6 +161,16 @@ def same_bits(first, second):
         return tensor.contiguous().view(-1).view(torch.uint8)
 
     return all(torch.equal(as_bytes(a), as_bytes(b)) for a, b in zip(first, second, strict=True))
+
+
+@contextmanager
+def use_instruction_set(name):
+    previous = cpu.instruction_set()
+    cpu.choose_instruction_set(name)
+    try:
+        yield
+    finally:
+        cpu.choose_instruction_set(previous)
 
 
 def run_interpreter(*arguments, env=None, timeout=None):

@@ -1,19 +1,25 @@
-"""Which implementation serves CPU tensors, and what happens to an NPU tensor without kernels."""
+"""Chooses what runs an operator.
+
+Every launcher is a function of the operator's type, inputs, attributes and outputs, which fills the outputs:
+`cpu.run`, `aclnn.run_on_sim` and `aclnn.run_on_npu`. native/ has the first and the last again in C++.
+"""
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from normkit import aclnn
+import torch
+
+from normkit import aclnn, cpu
 from normkit.choices import Choices
-from normkit.cpu import library
 
 BACKENDS = ("cpu", "sim", "reference")
 
 CHOSEN_BACKEND: Choices[str] = Choices()
 
 _warned_of_fallback = False
+_disabled = os.environ.get("NORMKIT_DISABLE") == "1"
 
 
 def _known(name: str, source: str) -> str:
@@ -27,13 +33,34 @@ def current_backend() -> str:
     return CHOSEN_BACKEND.current() or _known(os.environ.get("NORMKIT_BACKEND") or "cpu", "NORMKIT_BACKEND")
 
 
+def is_disabled() -> bool:
+    """Whether every call is to be plain PyTorch. Dynamo, which cannot guard on it, gets the last answer."""
+    global _disabled
+    if not torch.compiler.is_dynamo_compiling():
+        _disabled = os.environ.get("NORMKIT_DISABLE") == "1"
+    return _disabled
+
+
+def backend_for(device: torch.device) -> str:
+    """One of BACKENDS, or "npu"."""
+    if is_disabled():
+        return "reference"
+    if device.type == "cpu":
+        return current_backend()
+    return "npu" if device.type == "npu" and npu_kernels_usable() else "reference"
+
+
+def launcher_of(backend: str) -> Callable[..., None]:
+    return {"cpu": cpu.run, "sim": aclnn.run_on_sim, "npu": aclnn.run_on_npu}[backend]
+
+
 def backend_status(name: str) -> str | None:
     """None if the backend (one of BACKENDS, or "npu") can run here, else the reason."""
     if name == "npu":
         return aclnn.npu_status()
     if name == "sim":
         return aclnn.sim_status()
-    return library.status() if name == "cpu" else None
+    return cpu.status() if name == "cpu" else None
 
 
 @contextmanager

@@ -229,7 +229,7 @@ def test_paired_ratios_have_the_sign_tests_interval(rounds, low, high):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["verify", "norm"], "no case is called 'norm'; choose from row_norm,"),
+        (["verify", "norm"], "no case is called 'norm'; choose from ada_layer_norm,"),
         (["verify", "rms_norm"], "that function runs as row_norm/rms"),
         (["bench", "ada_layer_norm/fast", *QUICK], "choose from ada_layer_norm/plain,"),
         (["verify", "--backend", "npu"], "the npu backend cannot run: no device"),
@@ -268,7 +268,7 @@ def test_only_verify_keeps_idle_threads_from_spinning(command, policy):
     code = """
 import os, sys, unittest.mock, _normkit_command
 os.environ.pop("OMP_WAIT_POLICY", None)
-sys.modules["normkit"] = unittest.mock.Mock()
+sys.modules["normkit.tools"] = unittest.mock.Mock()
 _normkit_command.main()
 print(os.environ.get("OMP_WAIT_POLICY"))
 """

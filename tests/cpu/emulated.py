@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from normkit import cpu, native
-from normkit.cpu import library
 
 HERE = Path(__file__).parent
 SERVER_SOURCE = HERE / "kernel_server.cpp"
@@ -40,14 +39,14 @@ def arm_server(folder):
         "cmake", "-S", HERE.parents[1] / "op_cpu", "-B", folder, f"-DCMAKE_CXX_COMPILER={compiler}", *target
     )
     build("cmake", "--build", folder)
-    link_server(compiler, folder / library.PATH.name, folder / "server")
+    link_server(compiler, folder / cpu.PATH.name, folder / "server")
     return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a72", folder / "server"]
 
 
 def old_x86_server(folder):
     """The command of a server with the installed library, on a processor without AVX."""
     require("qemu-x86_64")
-    link_server("c++", library.PATH, folder / "server")
+    link_server("c++", cpu.PATH, folder / "server")
     return ["qemu-x86_64", "-cpu", "Nehalem", folder / "server"]
 
 

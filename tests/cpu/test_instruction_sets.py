@@ -12,7 +12,7 @@ import torch
 
 import normkit
 from loss_formula import assert_loss_is_right, loss_inputs
-from normkit.cpu import library
+from normkit import cpu
 from support import (
     DTYPES,
     ada_formula,
@@ -25,11 +25,12 @@ from support import (
     gated_formula,
     randn,
     same_bits,
+    use_instruction_set,
 )
 
 SERVERS = {"arm": emulated.arm_server, "nehalem": emulated.old_x86_server}
 EXPECTED_SETS = {"arm": ("neon", "baseline"), "nehalem": ("baseline",)}
-TARGETS = [f"host:{name}" for name in library.instruction_sets()]
+TARGETS = [f"host:{name}" for name in cpu.instruction_sets()]
 if platform.machine() == "x86_64":
     TARGETS += [f"{machine}:{name}" for machine, names in EXPECTED_SETS.items() for name in names]
 
@@ -44,7 +45,7 @@ def _target(request, server_command):
     machine, name = request.param.split(":")
     with ExitStack() as stack:
         if machine == "host":
-            stack.enter_context(library.use_instruction_set(name))
+            stack.enter_context(use_instruction_set(name))
         else:
             server = emulated.served_by(server_command(machine), name)
             assert stack.enter_context(server) == EXPECTED_SETS[machine]

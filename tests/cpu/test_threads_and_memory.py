@@ -12,7 +12,6 @@ import torch
 
 import normkit
 from normkit import cpu
-from normkit.cpu import library
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
 from normkit.tools.benchmark.memory import peak_bytes
@@ -23,6 +22,7 @@ from support import (
     forward_backward,
     randn,
     run_python,
+    use_instruction_set,
 )
 
 
@@ -134,7 +134,7 @@ def run_into(outputs, operator, *args):
     cpu.run(operator.op_type, args[: operator.input_count], args[operator.input_count :], outputs)
 
 
-@pytest.mark.parametrize("name", library.instruction_sets())
+@pytest.mark.parametrize("name", cpu.instruction_sets())
 def test_nothing_past_a_tensor_is_touched(name, dtype):
     def assert_stays_inside(operator, *args):
         expected = operator.overload(*args)
@@ -145,7 +145,7 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
 
     x, _, _, weight, bias = ada_inputs(2, 3, 67, dtype=dtype)
     y, (gate, scale, shift) = randn(2, 3, 67, dtype=dtype), randn(3, 2, 1, 67, dtype=dtype)
-    with library.use_instruction_set(name):
+    with use_instruction_set(name):
         out, total, mean, rstd = assert_stays_inside(ROW_NORM, x, y, gate, scale, shift, weight, bias)
         tensors = (out, x, total, rstd, mean, y, gate, scale, weight, bias)
         assert_stays_inside(ROW_NORM_GRAD, *tensors, 1.0, [1], dtype, dtype)
@@ -155,7 +155,7 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
             assert_stays_inside(NORM_ROPE_GRAD, out, *tables, x, rstd, mean, weight, *options)
 
 
-@pytest.mark.parametrize("name", library.instruction_sets()[:-1])
+@pytest.mark.parametrize("name", cpu.instruction_sets()[:-1])
 @pytest.mark.parametrize("head", [64, 96, 72])
 def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
     """They are streamed to memory where their rows allow it. Slices of the tokens are too small for that."""
@@ -174,7 +174,7 @@ def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
 
     gate, tables = randn(1152), randn(2, 8, 1, head)
     small = randn(3, 1, 8, 1152, dtype=torch.bfloat16)
-    with library.use_instruction_set(name):
+    with use_instruction_set(name):
         large = results(*(t.expand(1000, -1, -1).contiguous() for t in small), *tables)
         for many, one in zip(large, results(*small, *tables), strict=True):
             assert torch.equal(many, one.expand_as(many))
@@ -204,4 +204,4 @@ def test_large_outputs_ask_for_huge_pages(monkeypatch, setting, advised):
 
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(ValueError, match=r"must be one of .*baseline here, got 'mmx'"):
-        library.use_instruction_set("mmx").__enter__()
+        use_instruction_set("mmx").__enter__()

@@ -1,6 +1,7 @@
-"""When the native call path is compiled, and what becomes of a damaged or failed build."""
+"""When the native call path is compiled, and what becomes of a failed build."""
 
 import ctypes
+import fcntl
 import shutil
 import warnings
 from pathlib import Path
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 
 from normkit import native
-from normkit.native import build
+from normkit.native import build, loading
 
 
 class Compiler:
@@ -33,8 +34,6 @@ class Compiler:
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
-    from normkit.native import loading
-
     compiler = Compiler(tmp_path)
     monkeypatch.setenv("CXX", str(compiler.program))
     monkeypatch.setenv("NORMKIT_CACHE_DIR", str(tmp_path / "cache"))
@@ -67,38 +66,35 @@ def test_the_variable_forbids_or_demands_it(compiler, monkeypatch):
         assert compiler.served == served
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda content: b"", lambda content: content[:5000], lambda content: bytes(5000) + content[5000:]],
-    ids=["empty", "cut short", "zeroed"],
-)
-def test_a_damaged_library_is_rebuilt_and_never_loaded(compiler, monkeypatch, damage):
-    (path,) = native.build_now()
-    path.write_bytes(damage(path.read_bytes()))
-    assert native.status("cpu") is not None
-    monkeypatch.setenv("NORMKIT_LAUNCHER", "native")
-    native.load("cpu")
-    assert (compiler.runs, compiler.served) == (2, [42])
-
-
-def test_a_failed_compile_is_remembered_until_a_build_is_asked_for(compiler, monkeypatch):
+def test_a_failed_compile_leaves_nothing_behind_and_is_tried_again(compiler, monkeypatch):
     compiler.broken.touch()
     monkeypatch.setenv("NORMKIT_LAUNCHER", "native")
-    for text in ("did not compile:", "`normkit build` tries again"):
-        with pytest.raises(native.CompileFailed, match=f"{text}.*\n.*no such header"):
-            native.load("cpu")
-    assert compiler.runs == 1
+    with pytest.raises(native.CompileFailed, match=r"did not compile:\n.*no such header"):
+        native.load("cpu")
     compiler.broken.unlink()
-    (path,) = native.build_now()
-    assert sorted(file.suffix for file in path.parent.iterdir()) == [".lock", ".so"]
+    native.load("cpu")
+    assert compiler.served == [42]
+    assert sorted(file.suffix for file in build.call_path().path.parent.iterdir()) == [".lock", ".so"]
 
 
-def test_a_compile_that_was_stopped_is_not_held_against_the_compiler(compiler, monkeypatch):
-    compiler.program.write_text("#!/bin/sh\nkill -TERM $$\n")
-    monkeypatch.setenv("NORMKIT_LAUNCHER", "native")
-    for _ in range(2):
-        with pytest.raises(native.CompileFailed, match="ended by signal 15"):
-            native.load("cpu")
+def test_a_rank_that_waited_for_a_failed_compile_does_not_repeat_it(compiler):
+    path = build.call_path().path
+    path.parent.mkdir()
+    with path.with_suffix(".lock").open("w") as other_rank:
+        flock = fcntl.flock
+        flock(other_rank, fcntl.LOCK_EX)
+
+        def end_the_other_before_waiting(file, kind):
+            if not kind & fcntl.LOCK_NB:
+                flock(other_rank, fcntl.LOCK_UN)
+            flock(file, kind)
+
+        with (
+            mock.patch.object(fcntl, "flock", end_the_other_before_waiting),
+            pytest.raises(native.CompileFailed, match="another process"),
+        ):
+            native.build_now()
+    assert compiler.runs == 0
 
 
 def test_an_npu_call_warns_once_of_a_failed_compile_and_goes_on(compiler, monkeypatch):

@@ -20,7 +20,7 @@ PROCESSES = {
     "queue": with_two_devices(
         EAGER, FUNCTIONS, GRAPH, PATCHING, chosen=lambda name: not name.startswith(APART)
     ),
-    "no_queue": with_two_devices(EAGER, queue="0"),
+    "no_queue": with_two_devices(EAGER, TESTS / "npu/scenarios/transferred.py", queue="0"),
     "no_compiler": with_two_devices(
         EAGER, launcher="ctypes", CXX="no-such-compiler", NORMKIT_CACHE_DIR="/dev/null/no-cache"
     ),

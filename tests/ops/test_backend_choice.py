@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import normkit
-from normkit import aclnn, backend, native
-from normkit.cpu import library
+from normkit import aclnn, backend, cpu, native
 from support import ada_inputs
 
 
@@ -85,8 +84,8 @@ def test_unknown_names_are_refused(monkeypatch):
 
 
 def test_missing_cpu_kernels_raise(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
-    library._load.cache_clear()
+    monkeypatch.setattr(cpu, "PATH", tmp_path / "absent.so")
+    cpu._load.cache_clear()
     with native.paused(), pytest.raises(RuntimeError, match=r"CPU kernels did not load .*absent\.so"):
         run()
     with pytest.raises(RuntimeError, match="cpu backend cannot run"):

@@ -1,6 +1,8 @@
 """The functions take what PyTorch's take, and hand PyTorch what has no kernel."""
 
 import io
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -79,6 +81,45 @@ def test_a_model_converts_as_a_stock_one_does(convert):
     converted = convert(model, (randn(2, 5, 8), randn(2, 8)))
     inputs = randn(2, 5, 8), randn(2, 8)
     torch.testing.assert_close(converted(*inputs), model.expected(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def disabled(model, inputs):
+    return mock.patch.dict(os.environ, NORMKIT_DISABLE="1")(lambda *args: model(*args))
+
+
+CHECKED = {
+    "fx": lambda model, inputs: torch.fx.symbolic_trace(model),
+    "trace": lambda model, inputs: lambda *args: torch.jit.trace(model, args)(*args),
+    "disabled": disabled,
+}
+PLAIN = {**CHECKED, "script": lambda model, inputs: torch.jit.script(model)}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+@pytest.mark.parametrize("way", PLAIN)
+def test_the_plain_formula_is_as_strict_as_the_operator(way, norm):
+    x, scale = randn(1, 3, 8), randn(1, 8)
+    converted = PLAIN[way](normkit.nn.AdaLayerNorm(8, norm=norm), (x, scale))
+    x[0, 0] *= 1e20
+    assert converted(x, scale).isnan().all(-1).tolist() == [[True, False, False]]
+    with pytest.raises(ValueError, match="scale must be") if way in CHECKED else pytest.raises(RuntimeError):
+        converted(x, randn(3, 8))
+
+
+def test_disabled_calls_reach_no_operator_and_no_kernel(monkeypatch):
+    model, inputs = Everything(), (randn(2, 5, 8), randn(2, 8))
+    model(*inputs)
+    monkeypatch.setenv("NORMKIT_DISABLE", "1")
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(model(*inputs), model.expected(*inputs), rtol=1e-4, atol=1e-4)
+    assert not [event.name for event in profile.events() if event.name.startswith("normkit::")]
+    assert "normkit" not in torch.export.export(model, inputs, strict=True).graph_module.code
+    with normkit.simulate() as run:
+        torch.ops.normkit.row_norm(inputs[0])
+    assert not run.launches
+    with pytest.raises(ValueError, match="cos must be"):
+        normkit.norm_rope(inputs[0], torch.ones(5, 1), torch.ones(5, 1))
 
 
 def nested(layout):

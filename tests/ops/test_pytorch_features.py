@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -288,3 +289,30 @@ def test_only_needed_gradients_are_asked_for():
         loss.backward()
     # An ungated residual hands its gradient on without a kernel.
     assert masks == [[True, False, False], [False, False, False, True, False, False, False]]
+
+
+def test_the_jvp_of_a_jvp_of_a_float64_layer_norm():
+    x, first, second = randn(3, 2, 8, dtype=torch.float64)
+
+    def twice(function):
+        return torch.func.jvp(lambda x: torch.func.jvp(function, (x,), (first,))[1], (x,), (second,))[1]
+
+    expected = twice(lambda x: (x - x.mean(-1, True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt())
+    torch.testing.assert_close(twice(lambda x: normkit.layer_norm(x, 8)), expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: torch.ops.normkit.row_norm(x)[0], lambda x: normkit.layer_norm(x, 8)],
+    ids=["op", "function"],
+)
+def test_a_tangent_that_a_compiled_graph_makes_is_kept(function, trains):
+    def tangent_of(function, x, tangent):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+
+    x, tangent = randn(2, 8).requires_grad_(trains), randn(2, 8)
+    expected = tangent_of(lambda x: torch.layer_norm(x, [8]), x, tangent)
+    compiled = torch.compile(tangent_of, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(function, x, tangent), expected)

@@ -10,8 +10,7 @@ from random_calls import each_operator, small_arguments
 
 from normkit import aclnn
 from normkit.aclnn import host
-from normkit.aclnn.handles import Handles
-from normkit.aclnn.package import dtype_code
+from normkit.aclnn.handles import Handles, dtype_code
 from normkit.aclnn.sim import sim_package
 
 NULL_PARAMETER, INVALID_PARAMETER, TILING_REFUSED = 161001, 161002, 561002

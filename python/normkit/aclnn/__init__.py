@@ -1,6 +1,6 @@
 """Calls CANN operators through their aclnn entry points: on the simulator, or on an NPU through torch_npu.
 
-This layer knows no operator by name. An op package's own op info tells it each signature.
+Any project's operators will do: an op package's own op info tells it each signature.
 """
 
 from normkit.aclnn.errors import AclnnError, KernelFault

@@ -6,17 +6,6 @@ from typing import Any
 
 from normkit.aclnn.npu import npu_package, show_package
 
-# Attribute kind: its builder in torchair.ge.attr.
-_BUILDERS = {
-    "bool": "Bool",
-    "int": "Int",
-    "float": "Float",
-    "str": "Str",
-    "listBool": "ListBool",
-    "listInt": "ListInt",
-    "listFloat": "ListFloat",
-}
-
 
 def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
     ge = import_module("torchair").ge
@@ -31,9 +20,8 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
         # The node overwrites this input, and the torch op must not.
         inputs[signature.inputs[index]] = ge.Clone(values[index])
     if signature.attrs[len(values) - len(inputs) :] == ("views",):
-        values.append(
-            [0] * len(inputs)
-        )  # GE hands every input over dense, whatever strides it was traced with.
+        # GE hands every input over dense, whatever strides it was traced with.
+        values.append([0] * len(inputs))
     attrs = {}
     values = signature.attr_values(values[len(inputs) :])
     for name, kind, value in zip(signature.attrs, signature.attr_kinds, values, strict=True):
@@ -41,14 +29,14 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
             isinstance(item, ge.Tensor) for item in (value if isinstance(value, list | tuple) else [value])
         ):
             raise TypeError(f"{op_type}'s attribute {name} must be a constant in a GE graph, not a symbol")
-        attrs[name] = getattr(ge.attr, _BUILDERS[kind])(value)
+        attrs[name] = getattr(ge.attr, kind[0].upper() + kind[1:])(value)
     return ge.custom_op(op_type, inputs=inputs, outputs=list(signature.outputs), attrs=attrs)
 
 
 def attach_converter(overload: Any, op_type: str) -> None:
     """Do what torchair.register_fx_node_ge_converter does, without importing torchair.
 
-    That import takes seconds and loads GE, and a user may do it before or after importing normkit, or never.
+    That import takes 2 s and loads GE, and a user may do it before or after importing normkit, or never.
     """
     converter: Any = partial(_convert, overload, op_type)
     converter.require_meta = False

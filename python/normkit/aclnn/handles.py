@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.aclnn.package import dtype_code
 from normkit.aclnn.views import Span
 
 FORMAT_ND = 2
@@ -18,6 +17,30 @@ _ARRAYS: dict[str, tuple[str, Any]] = {
     "listInt": ("IntArray", c_int64),
     "listFloat": ("FloatArray", c_float),
 }
+
+
+# aclDataType and ge::DataType agree on these.
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.int8: 2,
+    torch.int32: 3,
+    torch.uint8: 4,
+    torch.int16: 6,
+    torch.uint16: 7,
+    torch.uint32: 8,
+    torch.int64: 9,
+    torch.uint64: 10,
+    torch.float64: 11,
+    torch.bool: 12,
+    torch.bfloat16: 27,
+}
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in DTYPE_CODES:
+        raise TypeError(f"CANN operators cannot take {dtype}")
+    return DTYPE_CODES[dtype]
 
 
 def _int64s(values: Sequence[int]) -> Any:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from normkit import _cann, _startup
-from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import TILING_REFUSED, AclnnError, error_for
 from normkit.aclnn.handles import FORMAT_ND
 from normkit.aclnn.package import Attr, Package
@@ -111,6 +110,25 @@ def _current_stream() -> int:
     return int(_torch_npu().npu.current_stream().npu_stream)
 
 
+@cache
+def core_limit_functions() -> list[Any]:
+    """CANN's call that gives a thread a stream's core limit, then torch_npu's that say whether the calling
+    thread and the queue's need it. A torch_npu without core limits gives None for each."""
+    library = ctypes.CDLL(f"{_torch_npu().__path__[0]}/lib/libtorch_npu.so")
+    names = [f"_ZN7c10_npu22check_{side}_need_useEPv" for side in ("enqueue", "dequeue")]
+    if not all(hasattr(library, name) for name in names):
+        return [None] * 3
+    getattr(library, names[0]).restype = ctypes.c_bool
+    return [acl().aclrtUseStreamResInCurrentThread, *(getattr(library, name) for name in names)]
+
+
+def _use_core_limit() -> None:
+    """As UseCoreLimit in native/npu_launch.cpp does."""
+    use, is_new, _ = core_limit_functions()
+    if use and is_new(stream := ctypes.c_void_p(_current_stream())) and (status := use(stream)):
+        raise _fail(status, use.__name__)
+
+
 def _in_plain_format(tensor: Tensor | None) -> Tensor | None:
     torch_npu = _torch_npu()
     if tensor is None or int(torch_npu.get_npu_format(tensor)) in PLAIN_FORMATS:
@@ -139,5 +157,6 @@ def run_on_npu(
             f"{op_type} needs its tensors on one NPU, got {', '.join(map(str, (device, *devices)))}"
         )
     with _torch_npu().npu.device(device):
-        launcher = CtypesLauncher(runtime(), _current_stream, _fail)
-        launcher(package, op_type, list(map(_in_plain_format, inputs)), attrs, outputs, device)
+        arguments = list(map(_in_plain_format, inputs)), attrs, outputs
+        _use_core_limit()
+        package.launch(op_type, arguments, runtime(), device, _current_stream, _fail)

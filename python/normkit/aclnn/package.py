@@ -1,8 +1,9 @@
-"""An installed op package (`vendors/<name>`): its signatures and its aclnn entry points."""
+"""An installed op package (`vendors/<name>`): its signatures, and launches from Python."""
 
 import ctypes
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,33 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit.aclnn.handles import Handles, dtype_code
 from normkit.aclnn.views import Span, as_views
 from normkit.declarations import DECLARATIONS
 
 Attr = float | int | bool | str | Sequence[int] | Sequence[float] | torch.dtype | None
-
-# aclDataType and ge::DataType agree on these.
-DTYPE_CODES = {
-    torch.float32: 0,
-    torch.float16: 1,
-    torch.int8: 2,
-    torch.int32: 3,
-    torch.uint8: 4,
-    torch.int16: 6,
-    torch.uint16: 7,
-    torch.uint32: 8,
-    torch.int64: 9,
-    torch.uint64: 10,
-    torch.float64: 11,
-    torch.bool: 12,
-    torch.bfloat16: 27,
-}
-
-
-def dtype_code(dtype: torch.dtype) -> int:
-    if dtype not in DTYPE_CODES:
-        raise TypeError(f"CANN operators cannot take {dtype}")
-    return DTYPE_CODES[dtype]
 
 
 def plain_attr(kind: str, value: Attr) -> Any:
@@ -126,3 +105,26 @@ class Package:
         return getattr(self.library, f"aclnn{op_type}GetWorkspaceSize"), getattr(
             self.library, f"aclnn{op_type}"
         )
+
+    def launch(
+        self,
+        op_type: str,
+        arguments: tuple[Sequence[Tensor | None], Sequence[Attr], Sequence[Tensor | None]],
+        runtime: ctypes.CDLL,
+        device: torch.device,
+        stream: Callable[[], int],
+        fail: Callable[[int, str], Exception],
+    ) -> None:
+        """Both phases. ``runtime`` has aclCreateTensor, and ``fail`` makes a status an error."""
+        signature = self.signatures[op_type]
+        inputs, attrs, outputs = signature.arrange(*arguments)
+        prepare, launch = self.entry_points(op_type)
+        size, executor = c_uint64(), c_void_p()
+        with Handles(runtime) as handles:
+            values = map(handles.attr, signature.attr_kinds, attrs)
+            operands = *map(handles.tensor, inputs), *values, *map(handles.tensor, outputs)
+            if status := prepare(*operands, byref(size), byref(executor)):
+                raise fail(status, prepare.__name__)
+            workspace = torch.empty(size.value, dtype=torch.uint8, device=device)
+            if status := launch(c_void_p(workspace.data_ptr()), size, executor, c_void_p(stream())):
+                raise fail(status, launch.__name__)

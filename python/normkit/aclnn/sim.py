@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from normkit._startup import NATIVE, SIM_VENDOR
-from normkit.aclnn.ctypes_launcher import CtypesLauncher
 from normkit.aclnn.errors import RUNTIME_ERROR, AclnnError, KernelFault, error_for
 from normkit.aclnn.package import Attr, Package
 from normkit.choices import Choices
@@ -149,6 +148,7 @@ def run_on_sim(
         if tensor is not None and not tensor.is_cpu:
             raise ValueError(f"the simulator takes CPU tensors, got one on {tensor.device}")
     package = sim_package(op_type)
-    launcher = CtypesLauncher(sim_library(), lambda: 0, sim_error)
     with launching():
-        launcher(package, op_type, inputs, attrs, outputs, torch.device("cpu"))
+        package.launch(
+            op_type, (inputs, attrs, outputs), sim_library(), torch.device("cpu"), lambda: 0, sim_error
+        )

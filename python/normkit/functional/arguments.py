@@ -3,6 +3,7 @@
 Only the operators check a call that is valid, so that it costs the host little.
 """
 
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,9 @@ from normkit.ops import checks
 from normkit.ops.rules import fits_into
 
 NORMS = ("layer", "rms")
+# torch_npu's transfer_to_npu wraps these in functions that Dynamo refuses.
+is_autocast_enabled = inspect.unwrap(torch.is_autocast_enabled)
+get_autocast_dtype = inspect.unwrap(torch.get_autocast_dtype)
 
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,7 +32,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     if x.is_cpu or x.dtype not in (torch.float16, torch.bfloat16):
         return x.dtype
     device = x.device.type
-    return torch.float32 if device in ("npu", "cuda") and torch.is_autocast_enabled(device) else x.dtype
+    return torch.float32 if device in ("npu", "cuda") and is_autocast_enabled(device) else x.dtype
 
 
 def over_tokens(operand: Tensor | None, rank: int) -> Tensor | None:
@@ -41,6 +45,21 @@ def over_tokens(operand: Tensor | None, rank: int) -> Tensor | None:
     if own == rank - 1:
         return operand.unsqueeze(-2)
     return operand[(None,) * (rank - 1)] if own == 1 else operand
+
+
+def tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The tables with x's rank, one shape and one dtype."""
+    if cos.dtype != sin.dtype or cos.dtype == torch.float64 or cos.shape != sin.shape:
+        checks.check_floats(x=x, cos=cos, sin=sin)
+        # A float64 table would send the whole call to the reference.
+        dtype = checks.compute_dtype([x])
+        cos, sin = cast("cos", cos, dtype), cast("sin", sin, dtype)
+        sizes = [(cos.shape[-axis], sin.shape[-axis]) for axis in range(2, min(cos.dim(), sin.dim()) + 1)]
+        if cos.shape[-1:] == sin.shape[-1:] and all(a == b or 1 in (a, b) for a, b in sizes):
+            cos, sin = torch.broadcast_tensors(cos, sin)  # type: ignore[no-untyped-call]
+    for _ in range(x.dim() - cos.dim()):
+        cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
+    return cos, sin
 
 
 def as_sizes(normalized_shape: Any) -> Any:

@@ -68,7 +68,7 @@ def _product(first: Tensor, second: Tensor) -> Tensor:
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     parts = [
-        TOKEN_LOG_PROBS(logits, call.targets[tokens], *call.attributes)
+        TOKEN_LOG_PROBS.dispatch(logits, call.targets[tokens], *call.attributes)
         for tokens, _, logits in _chunks(call, call.weight.to(call.dtype))
     ]
     return tuple(torch.cat(output) for output in zip(*parts, strict=True))
@@ -124,7 +124,7 @@ _opaque_backward = torch.library.custom_op(
 @_opaque_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call(*arguments)
-    return TOKEN_LOG_PROBS(call.whole_logits(), call.targets, *call.attributes)
+    return TOKEN_LOG_PROBS.dispatch(call.whole_logits(), call.targets, *call.attributes)
 
 
 @_opaque_backward.register_fake
@@ -139,7 +139,7 @@ def _is_traced(hidden: Tensor) -> bool:
 def forward(call: Call) -> Any:
     """The five outputs of token_log_probs, for an autograd function that uses the next two as well."""
     if call.weight is None:
-        return TOKEN_LOG_PROBS(call.data, call.targets, *call.attributes)
+        return TOKEN_LOG_PROBS.dispatch(call.data, call.targets, *call.attributes)
     return (_opaque_forward if _is_traced(call.data) else _forward)(*call)
 
 

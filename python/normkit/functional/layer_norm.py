@@ -21,13 +21,14 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for ``torch.nn.functional.layer_norm``. weight and bias may each have their own dtype."""
-    # This replaces a single call of PyTorch's, so the commonest case takes the fewest steps.
+    # This replaces a single call of PyTorch's, and the general way would make it slower than that.
     usual = not is_dynamo_compiling() and SHORTCUTS.all_plain(x) and x.shape[-1:] == normalized_shape
     if usual and (x.is_cpu or arguments.autocast_dtype(x) == x.dtype):
-        run = SHORTCUTS.first_output["row_norm"]
-        result: Tensor | None = run(x, None, None, None, None, weight, bias, eps, "layer", 1.0, None)
-        if result is not None:
-            return result
+        results = SHORTCUTS.operators["row_norm"](
+            x, None, None, None, None, weight, bias, eps, "layer", 1.0, None
+        )
+        if results is not None:
+            return results[0]  # type: ignore[no-any-return]
     if plain.needs_plain_pytorch(x, weight, bias):
         return plain.layer_norm(x, arguments.as_sizes(normalized_shape), weight, bias, eps)
     try:

@@ -45,7 +45,7 @@ def run_on_rows(
         return output if order is None else output.permute([order.index(axis) for axis in range(x.dim())])
 
     outputs = operator(*[operands.get(name) for name in names], *others)
-    return tuple(restored(output) if output.dim() > 1 else output for output in outputs)
+    return tuple(output if output is None or output.dim() < 2 else restored(output) for output in outputs)
 
 
 def _check_before_viewing(operands: dict[str, Tensor]) -> None:

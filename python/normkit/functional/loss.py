@@ -9,12 +9,16 @@ from torch.nn import functional
 from normkit._torch_internals import transforms_active
 from normkit.backend import current_backend
 from normkit.functional import chunked_head, plain
-from normkit.functional.arguments import check_type
+from normkit.functional.arguments import check_type, get_autocast_dtype, is_autocast_enabled
 from normkit.functional.chunked_head import Call
 from normkit.ops import checks
-from normkit.ops.loss import scores
+from normkit.ops.loss import TOKEN_LOG_PROBS, scores
 
-fx.wrap("scores")
+
+@fx.wrap
+def _plain_scores(*args: Any) -> Any:
+    plain.check(TOKEN_LOG_PROBS, *args)
+    return scores(*args)
 
 
 def token_log_probs(
@@ -77,7 +81,7 @@ def _score(
     """``floats`` has the logits, or what makes them."""
     if plain.needs_plain_pytorch(*floats.values(), targets):
         logits = floats["logits"] if "logits" in floats else functional.linear(*floats.values())
-        results = scores(logits, targets, temperature, ignore_index, with_entropy)
+        results = _plain_scores(logits, targets, temperature, ignore_index, with_entropy)
     else:
         results = _run(_checked_call(floats, targets, temperature, ignore_index, with_entropy))
     return (results[0], results[1]) if with_entropy else results[0]
@@ -93,7 +97,8 @@ def _checked_call(floats: dict[str, Any], targets: Any, temperature: Any, ignore
     check_type("with_entropy", entropy, bool)
     if isinstance(temperature, Tensor) and temperature.requires_grad:
         raise TypeError("temperature gets no gradient: to train it, divide the logits by it")
-    checks.check_tensors(tensors, integers=["targets"])
+    checks.check_floats(**floats)
+    checks.check_places(tensors)
     checks.check_storage(**tensors)
     checks.check_dtype("targets", targets, torch.int64, torch.int32)
     split = [hasattr(tensor, "device_mesh") for tensor in tensors.values()]
@@ -109,8 +114,8 @@ def _checked_call(floats: dict[str, Any], targets: Any, temperature: Any, ignore
             raise ValueError(f"weight must be [V, {data.size(-1)}] to match hidden, got {list(weight.shape)}")
         checks.check_shape("bias", bias, weight.shape[:1], "weight")
         dtype = torch.promote_types(dtype, weight.dtype)
-        if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
+        if dtype != torch.float64 and device != "meta" and is_autocast_enabled(device):
+            dtype = get_autocast_dtype(device)
     return Call(data, weight, bias, targets, dtype, float(temperature), ignored, bool(entropy))
 
 

@@ -53,7 +53,7 @@ def norm_rope(
         if rotary_dim is not None and rotary_dim < 0:
             raise ValueError(f"rotary_dim must not be negative, got {rotary_dim}")
         across = norm is not None and across_heads
-        tables, width = _tables_for(x, cos, sin), -1 if rotary_dim is None else rotary_dim
+        tables, width = arguments.tables_for(x, cos, sin), -1 if rotary_dim is None else rotary_dim
         others = weight, bias, eps, "none" if norm is None else norm, interleaved, width, across
         if x.dim() > 0 and x.shape[-1] > MAX_HEAD:
             return _wide_head(x, *tables, *others)
@@ -61,21 +61,6 @@ def norm_rope(
     except Exception:
         arguments.explain(norm_rope, locals())
         raise
-
-
-def _tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The tables with x's rank, one shape and one dtype."""
-    if cos.dtype != sin.dtype or cos.dtype == torch.float64 or cos.shape != sin.shape:
-        checks.check_floats(x=x, cos=cos, sin=sin)
-        # A float64 table would send the whole call to the reference.
-        dtype = checks.compute_dtype([x])
-        cos, sin = arguments.cast("cos", cos, dtype), arguments.cast("sin", sin, dtype)
-        sizes = [(cos.shape[-axis], sin.shape[-axis]) for axis in range(2, min(cos.dim(), sin.dim()) + 1)]
-        if cos.shape[-1:] == sin.shape[-1:] and all(a == b or 1 in (a, b) for a, b in sizes):
-            cos, sin = torch.broadcast_tensors(cos, sin)  # type: ignore[no-untyped-call]
-    for _ in range(x.dim() - cos.dim()):
-        cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
-    return cos, sin
 
 
 def _wide_head(x: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Tensor:

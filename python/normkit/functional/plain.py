@@ -1,10 +1,12 @@
 """The public functions on PyTorch's own operators, for the callers and tensors that have no kernel.
 
-TorchScript compiles these in place of the public functions, and torch.fx traces them. So they keep to what
-both understand: no keyword-only argument, and no branch on a tensor outside a function that fx leaves whole.
+They have the references' maths and the operators' checks. TorchScript compiles them in place of the public
+functions, and torch.fx traces them. So they keep to what both understand: no keyword-only argument, and no
+branch on a tensor outside a function that fx leaves whole. A pickled fx module names those functions.
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Optional, TypeVar
 
@@ -12,9 +14,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from normkit._torch_internals import dispatches_by_itself
+from normkit._torch_internals import dispatches_by_itself, transforms_active
+from normkit.backend import is_disabled
+from normkit.functional.arguments import over_tokens, tables_for
 from normkit.native import SHORTCUTS
-from normkit.ops.norm_rope import rotate
+from normkit.ops import Operator, inference
+from normkit.ops.norm_rope import NORM_ROPE, rotate
+from normkit.ops.row_maths import affine, normalise
+from normkit.ops.row_norm import ROW_NORM
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -23,8 +30,8 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 def needs_plain_pytorch(x: object, *others: object) -> bool:
     """Whether a call on these tensors must be made of PyTorch's own operators.
 
-    That is so under ``torch.jit.trace``, ``torch.fx.symbolic_trace`` and ``torch.onnx.export``, and for
-    nested and sparse tensors and subclasses that would not know our operators.
+    That is so under ``NORMKIT_DISABLE=1``, ``torch.jit.trace``, ``torch.fx.symbolic_trace`` and
+    ``torch.onnx.export``, and for nested and sparse tensors and subclasses that would not know our operators.
     """
     if not torch.compiler.is_dynamo_compiling() and SHORTCUTS.all_plain(x, *others):
         return False
@@ -33,7 +40,7 @@ def needs_plain_pytorch(x: object, *others: object) -> bool:
             return True
     if not isinstance(x, Tensor):
         return False
-    return x.is_nested or x.layout != torch.strided or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return is_disabled() or x.is_nested or x.layout != torch.strided or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _is_foreign(operand: object) -> bool:
@@ -51,9 +58,9 @@ def _is_foreign(operand: object) -> bool:
 
 def only_has_reference(x: Tensor) -> bool:
     """Whether the operators have no kernel for x's dtype or device, so that PyTorch's function is faster."""
-    if x.is_cpu:
-        return x.dtype == torch.float64 or x.dtype.is_complex
-    return x.device.type not in ("npu", "meta")
+    lacks_kernel = x.dtype == torch.float64 if x.is_cpu else x.device.type not in ("npu", "meta")
+    # Under a transform PyTorch's layer_norm has wrong second derivatives, as in the jvp of a jvp.
+    return x.dtype.is_complex or (lacks_kernel and not transforms_active())
 
 
 def scripted_as(plain: Callable[..., Any]) -> Callable[[_Function], _Function]:
@@ -66,6 +73,38 @@ def scripted_as(plain: Callable[..., Any]) -> Callable[[_Function], _Function]:
     return decorate
 
 
+def check(operator: Operator, *args: Any) -> None:
+    """The operator's checks, on operands as the public function shapes them."""
+    call = operator.arguments(*args)
+    if torch.compiler.is_dynamo_compiling() or call[0].is_nested or call[0].layout != torch.strided:
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        if operator is NORM_ROPE:
+            call = operator.arguments(call.x, *tables_for(*call[:3]), *call[3:])
+        elif operator is ROW_NORM:
+            call = operator.arguments(
+                *call[:2], *(over_tokens(t, call.x.dim()) for t in call[2:5]), *call[5:]
+            )
+        inference.check(operator.declaration, inference.scope_of(call._asdict()), within_limits=False)
+
+
+@fx.wrap
+def _checked_rows(x: Tensor, others: list[Tensor | None], eps: float) -> Tensor:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        check(ROW_NORM, x, *others, eps)
+    return x
+
+
+@fx.wrap
+def _checked_heads(
+    x: Tensor, others: list[Tensor | None], eps: float, norm: str, turned: int, across: bool
+) -> Tensor:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        check(NORM_ROPE, x, *others, eps, norm, True, turned, across)
+    return x
+
+
 @fx.wrap
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -76,20 +115,17 @@ def _affine(values: Tensor, factor: Tensor | None, addend: Tensor | None, offset
     """``values * (offset + factor) + addend``, where ``[B..., H]`` means ``[B..., 1, H]``."""
     if factor is not None:
         factor = factor.unsqueeze(-2) if 1 < factor.dim() < values.dim() else factor
-        values = values * (_widened(factor) if offset == 0.0 else offset + _widened(factor))
-    if addend is not None:
-        values = values + (addend.unsqueeze(-2) if 1 < addend.dim() < values.dim() else addend)
-    return values
+        factor = factor if offset == 0.0 else offset + factor.to(values.dtype)
+    if addend is not None and 1 < addend.dim() < values.dim():
+        addend = addend.unsqueeze(-2)
+    return affine(values, factor, addend)
 
 
 @fx.wrap
 def _normalised(x: Tensor, eps: float, norm: str) -> Tensor:
-    x = _widened(x)
-    if norm == "layer":
-        return functional.layer_norm(x, [x.size(-1)], None, None, eps)
-    if norm != "rms":
+    if norm != "layer" and norm != "rms":
         raise ValueError(f"norm must be one of 'layer', 'rms', got '{norm}'")
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+    return normalise(_widened(x), eps, norm == "layer")[0]
 
 
 @fx.wrap
@@ -108,12 +144,15 @@ def ada_layer_norm(
     scale_offset: float = 1.0,
     out_dtype: Optional[torch.dtype] = None,  # noqa: UP045 (TorchScript)
 ) -> Tensor:
+    x = _checked_rows(x, [None, None, scale, shift, weight, bias], eps)
     out = _affine(_affine(_normalised(x, eps, norm), weight, bias), scale, shift, scale_offset)
-    return out.to(x.dtype if out_dtype is None else out_dtype)
+    # Where the checks cannot run, this refuses an operand that broadcasts x to a larger shape.
+    return out.reshape_as(x).to(x.dtype if out_dtype is None else out_dtype)
 
 
 def gated_residual(x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
-    return (x + _affine(_widened(y), gate, None)).to(x.dtype)
+    x = _checked_rows(x, [y, gate, None, None, None, None], 0.0)
+    return (x + _affine(_widened(y), gate, None)).reshape_as(x).to(x.dtype)
 
 
 def residual_norm(
@@ -145,7 +184,10 @@ def norm_rope(
     rotary_dim: int | None = None,
     across_heads: bool = False,
 ) -> Tensor:
-    heads = _widened(x)
+    kind, turned = "none" if norm is None else norm, -1 if rotary_dim is None else rotary_dim
+    heads = _widened(
+        _checked_heads(x, [cos, sin, weight, bias], eps, kind, turned, across_heads and norm is not None)
+    )
     if norm is not None:
         rows = _normalised(heads.flatten(-2) if across_heads else heads, eps, norm)
         heads = _affine(rows, weight, bias).reshape_as(x)

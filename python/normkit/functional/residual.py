@@ -25,13 +25,11 @@ def gated_residual(x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
         return plain.gated_residual(x, y, gate)
     try:
         like_x = x, y, over_tokens(gate, x.dim()), None, None
-        # This replaces just two calls of PyTorch's, so the commonest case takes the fewest steps.
+        # This replaces just two calls of PyTorch's. The general way costs the host a third more.
         if ordinary and x.is_contiguous():
-            total: Tensor | None = SHORTCUTS.first_output["row_norm"](
-                *like_x, None, None, 0.0, "none", 1.0, None
-            )
-            if total is not None:
-                return total
+            results = SHORTCUTS.operators["row_norm"](*like_x, None, None, 0.0, "none", 1.0, None)
+            if results is not None:
+                return results[1]  # type: ignore[no-any-return]
         return run_on_rows(ROW_NORM, like_x, (None, None, 0.0, "none"), keep_order=True)[1]
     except Exception:
         explain(gated_residual, locals())

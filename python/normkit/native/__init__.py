@@ -6,34 +6,13 @@ Python path, and leaves to that every call that is refused or unusual.
 
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from normkit.aclnn.npu import npu_package, npu_status
-from normkit.choices import Choices
-from normkit.native import build
+from normkit.native import build, loading
 from normkit.native.build import CompileFailed
-
-
-@dataclass
-class Shortcuts:
-    """A way into the native path that is cheaper than ``torch.ops``. Dynamo cannot trace it."""
-
-    all_plain: Callable[..., bool] = lambda *operands: False
-    """True only if no mode, transform or tracer is on, and each is an ordinary real tensor. Any but the first
-    may be None."""
-    operators: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    """By name. Each takes all of the op's arguments by position, and returns the tuple of outputs. It returns
-    None, having done nothing, if the native path does not take the call."""
-    first_output: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    """The same, but each returns just the first output that is not of shape [0]."""
-
-
-SHORTCUTS = Shortcuts()
-PAUSES: Choices[bool] = Choices()
+from normkit.native.loading import PAUSES, SHORTCUTS
 
 # For each kind of device that has had a call: None, or why the native path does not serve it.
 _outcomes: dict[str, str | None] = {}
@@ -56,10 +35,10 @@ def _libraries(device: str) -> list[build.Library]:
 
 
 def build_now() -> list[Path]:
-    """Compiles what this host can use, even if that has failed before. Returns the cached libraries."""
+    """Compiles what this host can use. Returns the cached libraries."""
     libraries = _libraries("cpu" if npu_status() else "npu")
     try:
-        build.build(libraries, retry=True)
+        build.build(libraries)
     except CompileFailed as error:
         raise CompileFailed(f"normkit's native call path cannot be built: {error}") from error
     for device in [device for device, reason in _outcomes.items() if reason]:
@@ -76,7 +55,7 @@ def status(device: str) -> str | None:
     if device == "npu" and (reason := npu_status()):
         return reason
     try:
-        cached = all(library.is_cached() for library in _libraries(device))
+        cached = all(os.path.exists(library.path) for library in _libraries(device))
     except CompileFailed as error:
         return str(error)
     return None if cached else "it is not compiled yet: run `normkit build`"
@@ -96,7 +75,9 @@ def load(device: str) -> None:
     # Meanwhile, other threads take the Python path.
     _outcomes[device] = "it is being loaded"
     try:
-        _build_and_serve(device)
+        libraries = _libraries(device)
+        build.build(libraries)
+        (loading.serve_npu if device == "npu" else loading.serve_cpu)(*(each.path for each in libraries))
         _outcomes[device] = None
     except BaseException as error:
         del _outcomes[device]
@@ -108,18 +89,6 @@ def load(device: str) -> None:
         _outcomes[device] = str(error)
         if build.find_compiler() is not None:
             warnings.warn(f"{message}\nUsing the slower Python path.", RuntimeWarning, stacklevel=2)
-
-
-def _build_and_serve(device: str) -> None:
-    from normkit.native import loading  # It needs the operators, which need this package.
-
-    libraries = _libraries(device)
-    build.build(libraries)
-    paths = [library.path for library in libraries]
-    if device == "npu":
-        loading.serve_npu(*paths)
-    else:
-        loading.serve_cpu(*paths)
 
 
 __all__ = ["SHORTCUTS", "CompileFailed", "build_now", "load", "paused", "status"]

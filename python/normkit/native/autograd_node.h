@@ -23,9 +23,8 @@ struct Binding {
 constexpr size_t kMostOperands = 20;
 using Tensors = c10::SmallVector<at::Tensor, kMostOperands>;
 
-// The first two are the dispatcher's, and the others go around it. The last leaves an output of shape [0]
-// undefined.
-enum class Entry : uint8_t { kBelowAutograd, kAutograd, kForAllOutputs, kForSomeOutputs };
+// The first two are the dispatcher's. The last goes around it, and leaves an output of shape [0] undefined.
+enum class Entry : uint8_t { kBelowAutograd, kAutograd, kShortcut };
 
 // Runs a call on plain tensors, or returns false. `tensors` gets the inputs and then the outputs.
 bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors& tensors);
@@ -232,7 +231,7 @@ private:
         const bool plain = !differentiated && MaySkipDispatcher() &&
                            std::all_of(arguments.begin(), arguments.end(), isPlain);
         arguments.append(replay.attributes.begin(), replay.attributes.end());
-        if (plain && TryToRun(*replay.binding.gradient, arguments, Entry::kForSomeOutputs, tensors)) {
+        if (plain && TryToRun(*replay.binding.gradient, arguments, Entry::kShortcut, tensors)) {
             return;
         }
         if (differentiated) {

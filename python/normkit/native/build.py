@@ -27,7 +27,6 @@ HEADERS = NATIVE / "include"
 """Copies of op_graph's descriptions and of the CPU kernels' interface."""
 
 _TORCH = Path(torch.__file__).parent
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class CompileFailed(AclnnError):
@@ -88,34 +87,20 @@ class Library:
             key.update(file.read_bytes())
         return _cache_folder() / f"{self.source.stem}-{key.hexdigest()[:16]}.so"
 
-    def is_cached(self) -> bool:
-        """The file ends with a digest of itself, since loading one that was cut short kills the process."""
-        try:
-            content = self.path.read_bytes()
-        except OSError:
-            return False
-        return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
-
-    def failure_record(self, compiler: list[str]) -> Path:
-        """Each compiler has its own, so that a new one gets its turn."""
-        program = Path(shutil.which(compiler[0]) or compiler[0]).resolve()
-        key = hashlib.sha256(repr((compiler, str(program), program.stat().st_mtime)).encode())
-        return self.path.with_suffix(f".{key.hexdigest()[:8]}.failed")
-
-    def refuse_if_failed(self, compiler: list[str]) -> None:
-        if (record := self.failure_record(compiler)).exists():
-            text = record.read_text(errors="replace")
-            raise CompileFailed(f"it did not compile earlier, and `normkit build` tries again:\n{text}")
-
-    def compile(self, compiler: list[str], retry: bool) -> None:
+    def compile(self, compiler: list[str]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        # The ranks of one job all get here at once.
         with self.path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if self.is_cached():
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                # The ranks of one job all get here at once, and must not each repeat a compile that fails.
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                if not self.path.exists():
+                    raise CompileFailed(
+                        "another process failed to compile it: `normkit build` says why"
+                    ) from None
+            if self.path.exists():
                 return
-            if not retry:
-                self.refuse_if_failed(compiler)
             partial = self.path.with_suffix(f".{os.getpid()}")
             shared = [
                 "-DNDEBUG",
@@ -123,22 +108,17 @@ class Library:
                 "-shared",
                 "-fvisibility=hidden",
                 f"-I{HEADERS}",
-                f"-L{_TORCH / 'lib'}",
+                f"-L{_TORCH}/lib",
             ]
             command = [*compiler, *self.flags, *shared, str(self.source), "-o", str(partial), *self.links]
-            try:
-                result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-                if result.returncode < 0:  # The job was stopped, which says nothing about the next one.
-                    raise CompileFailed(f"the compiler was ended by signal {-result.returncode}")
-                if result.returncode != 0:
-                    self.failure_record(compiler).write_text(result.stderr[-2000:])
-                    raise CompileFailed(f"{self.source.name} did not compile:\n{result.stderr[-2000:]}")
-                content = partial.read_bytes()
-                partial.write_bytes(content + hashlib.sha256(content).digest())
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
-            self.failure_record(compiler).unlink(missing_ok=True)
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode != 0:
+                reason = result.stderr[-2000:] or f"the compiler's status was {result.returncode}"
+                raise CompileFailed(f"{self.source.name} did not compile:\n{reason}")
+            # Loading a library that a crash has cut short would kill the process.
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(self.path)
 
 
 def call_path() -> Library:
@@ -178,23 +158,21 @@ def npu_launch(package: Package) -> Library:
     )
 
 
-def build(libraries: Sequence[Library], retry: bool = False) -> None:
-    """Compiles those that are not cached, side by side. A compile that has failed before needs ``retry``."""
-    missing = [library for library in libraries if not library.is_cached()]
+def build(libraries: Sequence[Library]) -> None:
+    """Compiles those that are not cached, side by side."""
+    missing = [library for library in libraries if not os.path.exists(library.path)]
     if not missing:
         return
     compiler = find_compiler()
     if compiler is None:
         raise CompileFailed("it needs a C++ compiler, and there is none (see CXX)")
+    print(
+        "normkit: compiling the native call path, once; this takes about a minute",
+        file=sys.stderr,
+        flush=True,
+    )
     try:
-        for library in [] if retry else missing:
-            library.refuse_if_failed(compiler)
-        print(
-            "normkit: compiling the native call path, once; this takes about a minute",
-            file=sys.stderr,
-            flush=True,
-        )
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda library: library.compile(compiler, retry), missing))
+            list(pool.map(lambda library: library.compile(compiler), missing))
     except OSError as error:
         raise CompileFailed(f"it cannot be kept (see NORMKIT_CACHE_DIR): {error}") from error

@@ -123,6 +123,11 @@ bool LaunchAndRecord(const Launcher& launcher, const Checked& checked, Flags nee
     return true;
 }
 
+bool IsDisabled() {
+    const char* value = std::getenv("NORMKIT_DISABLE");
+    return value != nullptr && std::string_view(value) == "1";
+}
+
 std::atomic<bool> cpuPaused{false};
 std::atomic<bool> npuPaused{false};
 
@@ -131,7 +136,7 @@ const Launcher* LauncherFor(const Binding& binding, const at::Tensor& tensor) {
     const Launcher* launcher = tensor.is_cpu() && !cpuPaused             ? binding.cpu
                                : tensor.is_privateuseone() && !npuPaused ? binding.npu
                                                                          : nullptr;
-    return launcher != nullptr && launcher->IsOn() ? launcher : nullptr;
+    return launcher != nullptr && launcher->IsOn() && !IsDisabled() ? launcher : nullptr;
 }
 
 }  // namespace
@@ -164,14 +169,14 @@ bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors&
     if (checked == nullptr) {
         return false;
     }
-    if (entry == Entry::kBelowAutograd || entry == Entry::kAutograd) {
+    if (entry != Entry::kShortcut) {
         return LaunchAndRecord(*launcher, *checked, needed, false, tensors);
     }
     // As the dispatcher would. The sequence number ties the call to its backward in a profile.
     RECORD_FUNCTION(binding.handle.schema().name().c_str(),
                     c10::ArrayRef<const c10::IValue>(arguments.data(), arguments.size()),
                     needed.any() ? static_cast<int64_t>(at::sequence_number::peek()) : -1);
-    return LaunchAndRecord(*launcher, *checked, needed, entry == Entry::kForSomeOutputs, tensors);
+    return LaunchAndRecord(*launcher, *checked, needed, true, tensors);
 }
 
 namespace {
@@ -256,7 +261,6 @@ NK_NATIVE_API void NkPause(bool onCpu, bool onNpu) {
 
 namespace {
 
-template <Entry kEntry>
 PyObject* Shortcut(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
     HANDLE_TH_ERRORS
     const auto& binding = *static_cast<const Binding*>(PyLong_AsVoidPtr(self));
@@ -265,20 +269,19 @@ PyObject* Shortcut(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
     bool ran = ReadPlainArguments(binding.description, {objects, static_cast<size_t>(count)}, arguments);
     if (ran) {
         const pybind11::gil_scoped_release withoutGil;
-        ran = TryToRun(binding, arguments, kEntry, tensors);
+        ran = TryToRun(binding, arguments, Entry::kShortcut, tensors);
     }
     if (!ran) {
         Py_RETURN_NONE;
     }
-    const at::TensorList outputs = at::TensorList(tensors).slice(binding.description.inputs.size());
-    return kEntry == Entry::kForAllOutputs ? WrapOutputs(outputs) : WrapFirstOutput(outputs);
+    return WrapOutputs(at::TensorList(tensors).slice(binding.description.inputs.size()));
     END_HANDLE_TH_ERRORS
 }
 
 PyObject* AllPlain(PyObject* /*self*/, PyObject* const* objects, Py_ssize_t count) {
     const auto plain = [](PyObject* object) { return object == Py_None || IsPlainTensor(object); };
     return PyBool_FromLong(count > 0 && objects[0] != Py_None &&
-                           std::all_of(objects, objects + count, plain) && IsPlainThread());
+                           std::all_of(objects, objects + count, plain) && IsPlainThread() && !IsDisabled());
 }
 
 // CPython stores every kind of function as this one, and casts it back by its flags.
@@ -288,19 +291,16 @@ PyCFunction Stored(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t
 
 }  // namespace
 
-// These two make the Python functions that Shortcuts in __init__.py describes.
+// These two make the Python functions that Shortcuts in loading.py describes.
 NK_NATIVE_API PyObject* NkAllPlain() {
     static PyMethodDef method{"normkit_all_plain", Stored(AllPlain), METH_FASTCALL, nullptr};
     return PyCFunction_New(&method, nullptr);
 }
 
-NK_NATIVE_API PyObject* NkShortcut(Binding* binding, bool allOutputs) {
-    static PyMethodDef all{"normkit_outputs", Stored(Shortcut<Entry::kForAllOutputs>), METH_FASTCALL,
-                           nullptr};
-    static PyMethodDef first{"normkit_first_output", Stored(Shortcut<Entry::kForSomeOutputs>), METH_FASTCALL,
-                             nullptr};
+NK_NATIVE_API PyObject* NkShortcut(Binding* binding) {
+    static PyMethodDef method{"normkit_shortcut", Stored(Shortcut), METH_FASTCALL, nullptr};
     const auto self = pybind11::reinterpret_steal<pybind11::object>(PyLong_FromVoidPtr(binding));
-    return self ? PyCFunction_New(allOutputs ? &all : &first, self.ptr()) : nullptr;
+    return self ? PyCFunction_New(&method, self.ptr()) : nullptr;
 }
 
 #endif

@@ -8,12 +8,28 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from normkit import cpu
 from normkit.aclnn import npu
 from normkit.backend import CHOSEN_BACKEND
-from normkit.cpu import library as cpu_library
+from normkit.choices import Choices
 from normkit.declarations import DECLARATIONS
-from normkit.native import PAUSES, SHORTCUTS
 from normkit.native.build import CompileFailed
+
+
+class Shortcuts:
+    """A way into the native path that is cheaper than ``torch.ops``. Dynamo cannot trace it."""
+
+    def __init__(self) -> None:
+        self.all_plain: Callable[..., bool] = lambda *operands: False
+        """True only if no mode, transform or tracer is on, and each is an ordinary real tensor. Any but the
+        first may be None."""
+        self.operators: dict[str, Callable[..., Any]] = {}
+        """By name. Each takes all of the op's arguments by position, and returns its outputs, with None for
+        one of shape [0]. It returns None, having done nothing, if the native path does not take the call."""
+
+
+SHORTCUTS = Shortcuts()
+PAUSES: Choices[bool] = Choices()
 
 # In the order of AclnnFunctions in npu_launch.cpp.
 _HANDLE_FUNCTIONS = [
@@ -51,8 +67,7 @@ def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
     if hasattr(library, "NkShortcut"):
         library.NkShortcut.restype = library.NkAllPlain.restype = ctypes.py_object
         for op_type, name in names.items():
-            SHORTCUTS.operators[name] = library.NkShortcut(bindings[op_type], ctypes.c_bool(True))
-            SHORTCUTS.first_output[name] = library.NkShortcut(bindings[op_type], ctypes.c_bool(False))
+            SHORTCUTS.operators[name] = library.NkShortcut(bindings[op_type])
         SHORTCUTS.all_plain = library.NkAllPlain()
     return library, bindings
 
@@ -66,7 +81,7 @@ def _serve(call_path: Path, launcher_of: Callable[[str], int | None], on_npu: bo
 
 def serve_cpu(call_path: Path) -> None:
     def launcher_of(op_type: str) -> Any:
-        kernel = cpu_library.kernel_address(op_type)
+        kernel = cpu.kernel_address(op_type)
         return kernel and _bind(call_path)[0].NkCpuLauncher(c_void_p(kernel))
 
     _serve(call_path, launcher_of, on_npu=False)
@@ -77,6 +92,7 @@ def serve_npu(call_path: Path, npu_launch: Path) -> None:
     package, make_launcher = npu.npu_package(), _open(npu_launch).NkNpuLauncher
     make_launcher.restype = c_void_p
     runtime = [*(getattr(npu.runtime(), name) for name in _HANDLE_FUNCTIONS), npu.acl().aclGetRecentErrMsg]
+    runtime += npu.core_limit_functions()
     tiles_in_queue = ctypes.c_bool(os.environ.get("TASK_QUEUE_ENABLE") == "2")
 
     def launcher_of(op_type: str) -> Any:

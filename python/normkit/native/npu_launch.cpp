@@ -40,6 +40,10 @@ struct AclnnFunctions {
     int32_t (*destroyBoolArray)(const aclBoolArray* array);
     int32_t (*destroyIntArray)(const aclIntArray* array);
     const char* (*takeErrorText)();
+    // The last three are null where torch_npu has no core limits.
+    int32_t (*useStreamLimit)(aclrtStream stream);
+    bool (*isNewToCaller)(aclrtStream stream);
+    bool (*isNewToQueue)(aclrtStream stream);
 };
 
 namespace {
@@ -225,6 +229,8 @@ public:
         // guard does not: torch_npu takes such a thread to be on device 0 already.
         aclrtStream stream =
             c10_npu::getCurrentNPUStream().stream(false);  // false: do not wait for the task queue
+        TORCH_CHECK(UseCoreLimit(acl_.isNewToCaller, stream) == 0,
+                    "CANN did not take the stream's core limit");
         const auto arguments = std::make_shared<AclnnArguments>(acl_);
         if (!AddArguments(call, tensors, *arguments)) {
             return false;
@@ -232,8 +238,7 @@ public:
         // An error on the queue's thread is raised by some later call, and stops the queue for good. So phase
         // one goes there only where it cannot be refused: CANN has found the operator, and no limit is near.
         if (tilesInQueue_ && found_ && IsWithinEveryLimit(call)) {
-            at_npu::native::OpCommand::RunOpApi(
-                name_, [this, arguments, stream] { return RunBothPhases(*arguments, stream); });
+            Enqueue(stream, [this, arguments, stream] { return RunBothPhases(*arguments, stream); });
             return true;
         }
         Prepared prepared;
@@ -246,14 +251,27 @@ public:
         // before the launch.
         const at::Tensor workspace = at::empty({static_cast<int64_t>(prepared.workspaceSize)},
                                                at::TensorOptions(device).dtype(at::kByte));
-        at_npu::native::OpCommand::RunOpApi(
-            name_, [this, arguments, prepared, address = workspace.data_ptr(), stream] {
-                return RunPhaseTwo(*arguments, prepared, address, stream);
-            });
+        Enqueue(stream, [this, arguments, prepared, address = workspace.data_ptr(), stream] {
+            return RunPhaseTwo(*arguments, prepared, address, stream);
+        });
         return true;
     }
 
 private:
+    // Tiling sees the core limit of the stream that its thread last named to CANN. torch_npu remembers which
+    // that is, for its own operators too, so it must be the one to say when another is named.
+    int32_t UseCoreLimit(bool (*isNew)(aclrtStream), aclrtStream stream) const {
+        return isNew != nullptr && isNew(stream) ? acl_.useStreamLimit(stream) : 0;
+    }
+
+    template <class Task>
+    void Enqueue(aclrtStream stream, Task task) const {
+        at_npu::native::OpCommand::RunOpApi(name_, [this, stream, task = std::move(task)] {
+            const int32_t status = UseCoreLimit(acl_.isNewToQueue, stream);
+            return status != 0 ? status : task();
+        });
+    }
+
     int32_t RunBothPhases(AclnnArguments& arguments, aclrtStream stream) const {
         Prepared prepared;
         if (const int32_t status = signature_.prepare(acl_.prepare, arguments.All(), prepared); status != 0) {

@@ -69,6 +69,7 @@ inline bool ReadPlainArguments(const Description& op, c10::ArrayRef<PyObject*> o
     return true;
 }
 
+// An undefined tensor becomes None.
 inline PyObject* WrapOutputs(at::TensorList outputs) {
     pybind11::tuple results(outputs.size());
     for (size_t index = 0; index < outputs.size(); ++index) {
@@ -79,13 +80,6 @@ inline PyObject* WrapOutputs(at::TensorList outputs) {
         PyTuple_SET_ITEM(results.ptr(), index, result);
     }
     return results.release().ptr();
-}
-
-// The first that is defined.
-inline PyObject* WrapFirstOutput(at::TensorList outputs) {
-    const auto found = std::find_if(outputs.begin(), outputs.end(),
-                                    [](const at::Tensor& output) { return output.defined(); });
-    return THPVariable_Wrap(found != outputs.end() ? *found : outputs.front());
 }
 
 }  // namespace nk

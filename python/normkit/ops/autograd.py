@@ -36,7 +36,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: "Operator", *call: Any) -> "Outputs":
         with below_autograd():
-            return operator(*call)
+            return operator.dispatch(*call)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -106,7 +106,7 @@ def _lay_out(ctx: Any, operator: "Operator", came: Container[str]) -> tuple[Back
 
 def _keep(ctx: Any, operator: "Operator", call: Sequence[Any], outputs: "Outputs") -> list[Tensor]:
     values = dict(zip((*operator.names, *operator.results), (*call, *outputs), strict=True))
-    ctx.scope = scope_of(values.items())
+    ctx.scope = scope_of(values)
     for name, exists in zip(operator.results, existing_outputs(operator.declaration, ctx.scope), strict=True):
         if not exists:
             ctx.scope[name] = None

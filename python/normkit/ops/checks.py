@@ -1,7 +1,7 @@
 """Argument checks and dtype rules that the operators share."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,12 @@ def check_float_dtype(name: str, dtype: object) -> None:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {dtype}")
 
 
-def check_tensors(tensors: Mapping[str, Tensor | None], integers: Container[str] = ()) -> None:
-    """Each that is given is dense and lies on the first one's device. All but the integers are floats."""
+def check_places(tensors: Mapping[str, Tensor | None]) -> None:
+    """Each that is given is dense, and lies on the first one's device."""
     device = None
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        if name not in integers:
-            check_float_dtype(name, tensor.dtype)
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} must have the layout torch.strided, got {tensor.layout}")
         if device is None:
@@ -35,7 +33,10 @@ def check_tensors(tensors: Mapping[str, Tensor | None], integers: Container[str]
 
 
 def check_floats(**tensors: Tensor | None) -> None:
-    check_tensors(tensors)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_float_dtype(name, tensor.dtype)
+    check_places(tensors)
 
 
 def check_storage(**tensors: Tensor | None) -> None:

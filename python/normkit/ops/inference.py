@@ -1,6 +1,6 @@
 """Applies a declaration to a call: checks what came, and works out the outputs' shapes and dtypes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,13 +20,22 @@ def apply(rule: str, scope: Scope) -> Any:
     return evaluate(rule, _FUNCTIONS, scope)
 
 
-def scope_of(named: Iterable[tuple[str, Any]]) -> Scope:
-    return {
-        name: Operand(name, value.shape, value.dtype, getattr(value, "placements", None))
-        if isinstance(value, Tensor)
-        else value
-        for name, value in named
-    }
+def describe(names: Iterable[str], values: Iterable[Any]) -> tuple[Any, ...]:
+    """What the rules see of these arguments. It is hashable, unless a size is symbolic."""
+    return tuple(
+        [
+            Operand(name, value.shape, value.dtype, getattr(value, "placements", None))
+            if isinstance(value, Tensor)
+            else tuple(value)
+            if type(value) is list
+            else value
+            for name, value in zip(names, values, strict=True)
+        ]
+    )
+
+
+def scope_of(named: Mapping[str, Any]) -> Scope:
+    return dict(zip(named, describe(named, named.values()), strict=True))
 
 
 def existing_outputs(declaration: Declaration, scope: Scope) -> list[Output | None]:
@@ -36,26 +45,26 @@ def existing_outputs(declaration: Declaration, scope: Scope) -> list[Output | No
     return [output if wanted and apply(output.when, scope) else None for output, wanted in outputs]
 
 
-def allocate(declaration: Declaration, call: Any) -> tuple[Tensor, ...]:
-    """Uninitialised contiguous outputs, for a call that passes every check."""
-    tensors = call[: len(declaration.inputs)]
-    for attribute, value in zip(declaration.attributes, call[len(tensors) :], strict=True):
-        _check_attribute(attribute, value)
-    integers = [each.name for each in declaration.inputs if each.dtype.fixed not in (None, "float32")]
-    checks.check_tensors(dict(zip(call._fields, tensors, strict=False)), integers)
-    scope = scope_of(zip(call._fields, call, strict=True))
-    _check_shapes(declaration, scope)
-    for each, tensor in zip(declaration.inputs, tensors, strict=True):
-        if tensor is not None and (expected := _dtype_by(each.dtype, scope)):
-            also = "float64" if each.dtype.fixed == "float32" else each.dtype.also
-            checks.check_dtype(each.name, tensor, expected, getattr(torch, also) if also else expected)
-    real, outputs = checks.compute_dtype(call), []
+def check(declaration: Declaration, scope: Scope, within_limits: bool = True) -> None:
+    """``within_limits`` adds the checks of ranks and sizes, which the public functions get around."""
+    for attribute in declaration.attributes:
+        _check_attribute(attribute, scope[attribute.name])
+    for each in declaration.inputs:
+        if scope[each.name] is not None and each.dtype.fixed in (None, "float32"):
+            checks.check_float_dtype(each.name, scope[each.name].dtype)
+    for rule in (declaration.data.shape, *declaration.checks) if within_limits else ():
+        apply(rule, scope)
+    _check_operands(declaration, scope)
+
+
+def infer(declaration: Declaration, scope: Scope) -> list[tuple[Any, torch.dtype]]:
+    """Each output's shape and dtype, for a call that passes every check."""
+    check(declaration, scope)
+    real, outputs = checks.compute_dtype(getattr(value, "dtype", value) for value in scope.values()), []
     for output, exists in zip(declaration.outputs, existing_outputs(declaration, scope), strict=True):
         dtype = real if output.dtype.fixed == "float32" else _dtype_by(output.dtype, scope)
-        dtype = dtype or (real if exists else torch.float32)
-        # torch_npu's empty_like keeps a private format, which no kernel here can write.
-        outputs.append(call[0].new_empty(apply(output.shape, scope) if exists else 0, dtype=dtype))
-    return tuple(outputs)
+        outputs.append((apply(output.shape, scope), dtype or real) if exists else (0, dtype or torch.float32))
+    return outputs
 
 
 def _check_attribute(attribute: Attribute, value: Any) -> None:
@@ -69,21 +78,22 @@ def _check_attribute(attribute: Attribute, value: Any) -> None:
         raise ValueError(f"output_mask must have {len(attribute.default)} entries, got {len(value)}")
 
 
-def _check_shapes(declaration: Declaration, scope: Scope) -> None:
-    data = declaration.data
-    for rule in (data.shape, *declaration.checks):
-        apply(rule, scope)
+def _check_operands(declaration: Declaration, scope: Scope) -> None:
     for condition in declaration.conditions:
         if apply(condition.when, scope):
             for name in condition.given:
                 if scope[name] is None:
                     raise ValueError(f"{name} must be given {condition.words}, got None")
             checks.check_absent(condition.words, **{name: scope[name] for name in condition.absent})
-    for each in declaration.inputs:
-        if each is not data and scope[each.name] is not None:
-            expected = apply(each.shape, scope)
-            if not each.is_checked_by_rule:
-                checks.check_shape(each.name, scope[each.name], expected, each.must_match)
+    data, given = declaration.data, [each for each in declaration.inputs if scope[each.name] is not None]
+    for each in given:
+        expected = None if each is data else apply(each.shape, scope)
+        if expected is not None:
+            checks.check_shape(each.name, scope[each.name], expected, each.must_match)
+    for each in given:
+        if dtype := _dtype_by(each.dtype, scope):
+            also = "float64" if each.dtype.fixed == "float32" else each.dtype.also
+            checks.check_dtype(each.name, scope[each.name], dtype, getattr(torch, also) if also else dtype)
 
 
 def _dtype_by(rule: Dtype, scope: Scope) -> Any:

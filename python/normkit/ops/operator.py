@@ -2,16 +2,17 @@
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from normkit import aclnn, cpu, native
-from normkit._torch_internals import hidden_from_dynamo, transforms_active
+from normkit import native
+from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.converters import attach_converter
-from normkit.backend import current_backend, npu_kernels_usable
+from normkit.backend import backend_for, launcher_of
 from normkit.declarations.form import Declaration
 from normkit.ops import checks, inference
 from normkit.ops.autograd import autograd_kernel
@@ -49,6 +50,7 @@ class Operator:
         # The dispatcher drops trailing arguments that equal their defaults.
         self.defaults = (None,) * self.input_count + tuple(each.default for each in declaration.attributes)
         self.arguments: Any = namedtuple(self.op_type, self.names, defaults=self.defaults)  # type: ignore[misc]
+        self._remembered = lru_cache(256)(self._infer)
 
         _LIBRARY.define(self.name + declaration.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload: Any = getattr(torch.ops.normkit, self.name).default
@@ -60,20 +62,33 @@ class Operator:
         BY_NAME[self.name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Outputs:
-        """All of the results. Public functions and backward formulas go through here."""
-        if not is_dynamo_compiling():
-            if transforms_active():
-                return self.run_reference(*self.arguments(*args, **kwargs))
-            if not kwargs and (shortcut := native.SHORTCUTS.operators.get(self.name)):
-                results: Outputs | None = shortcut(*args, *self.defaults[len(args) :])
-                if results is not None:
-                    return results
+        """The cheapest way to the results. One of shape [0] may be None."""
+        if not (kwargs or is_dynamo_compiling()) and (shortcut := native.SHORTCUTS.operators.get(self.name)):
+            results: Outputs | None = shortcut(*args, *self.defaults[len(args) :])
+            if results is not None:
+                return results
+        return self.dispatch(*args, **kwargs)
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> Outputs:
+        """All of the results, through PyTorch's dispatcher."""
         outputs = self.overload(*args, **kwargs)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def allocate(self, *args: Any) -> Outputs:
         """Checks the arguments and returns uninitialised outputs. Also the fake kernel."""
-        return inference.allocate(self.declaration, self.arguments(*args))
+        call = self.arguments(*args)
+        checks.check_places(dict(zip(self.names, call[: self.input_count], strict=False)))
+        described = inference.describe(self.names, call)
+        try:
+            specs = self._remembered(described)  # A model makes the same few calls over and over.
+        except TypeError:  # A symbolic size has no hash. A refusal comes again.
+            specs = None
+        specs = specs or self._infer(described)
+        # torch_npu's empty_like keeps a private format, which no kernel here can write.
+        return tuple([call[0].new_empty(shape, dtype=dtype) for shape, dtype in specs])
+
+    def _infer(self, described: tuple[Any, ...]) -> list[tuple[Any, torch.dtype]]:
+        return inference.infer(self.declaration, dict(zip(self.names, described, strict=True)))
 
     def run_reference(self, *args: Any) -> Outputs:
         """The reference, validated and rounded as the operator is, and visible to autograd."""
@@ -87,15 +102,12 @@ class Operator:
         if self.zero_if_empty and call[0].numel() == 0:
             return tuple(output.zero_() for output in outputs)
         inputs, attrs = call[: self.input_count], call[self.input_count :]
-        backend = _backend_for((*inputs, *outputs))
-        if backend in ("npu", "sim"):
-            if backend == "npu":
-                native.load("npu")
-            launch = aclnn.run_on_npu if backend == "npu" else aclnn.run_on_sim
-            launch(self.op_type, inputs, attrs, outputs)
-        elif backend == "cpu" and self.declaration.cpu_kernel:
-            native.load("cpu")
-            cpu.run(self.op_type, inputs, attrs, outputs)
+        is_double = checks.compute_dtype((*inputs, *outputs)) is torch.float64
+        backend = "reference" if is_double else backend_for(call[0].device)
+        if backend in ("npu", "sim") or (backend == "cpu" and self.declaration.cpu_kernel):
+            if backend != "sim":
+                native.load(backend)
+            launcher_of(backend)(self.op_type, inputs, attrs, outputs)
         elif backend == "cpu" and self.on_cpu is not None:
             self.on_cpu(call, outputs)
         else:
@@ -124,11 +136,3 @@ def _as_kernel(function: Callable[..., Outputs]) -> Callable[..., Tensor | Outpu
         return outputs if len(outputs) > 1 else outputs[0]
 
     return kernel
-
-
-def _backend_for(tensors: Sequence[Any]) -> str:
-    if checks.compute_dtype(tensors) is torch.float64:
-        return "reference"
-    if tensors[0].is_cpu:
-        return current_backend()
-    return "npu" if tensors[0].device.type == "npu" and npu_kernels_usable() else "reference"

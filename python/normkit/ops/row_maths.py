@@ -1,4 +1,7 @@
-"""The maths of normalising rows, in plain PyTorch: what the row operators' references are made of."""
+"""The maths of normalising rows, in plain PyTorch: what the row operators' references are made of.
+
+So are the plain formulas, so TorchScript must be able to compile these.
+"""
 
 import math
 
@@ -24,9 +27,12 @@ def rstd_of(variance: Tensor, epsilon: float) -> Tensor:
     return torch.rsqrt(variance + epsilon).masked_fill(variance.isinf(), math.nan)
 
 
-def normalise(x: Tensor, epsilon: float, *, centred: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+def normalise(x: Tensor, epsilon: float, centred: bool) -> tuple[Tensor, Tensor | None, Tensor]:
     """x_hat, mean and rstd over the last axis. RMS (not centred) has no mean."""
-    deviation, mean = centre(x) if centred else (x, None)
+    mean: Tensor | None = None
+    deviation = x
+    if centred:
+        deviation, mean = centre(x)
     rstd = rstd_of(row_mean(deviation * deviation), epsilon)
     return deviation * rstd, mean, rstd
 

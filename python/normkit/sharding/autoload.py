@@ -1,7 +1,7 @@
 """Registers the DTensor strategies as soon as DTensor is imported, before or after normkit.
 
-Importing DTensor ourselves would slow every start. Registering on first use would miss calls that
-torch.compile traces, and direct calls of the ops.
+Importing DTensor ourselves would add 0.7 s to every start. Registering on first use would miss calls that
+torch.compile traces, and an op that is called under inference mode, which DTensor sees before we do.
 """
 
 import importlib.util

@@ -15,6 +15,7 @@ import torch
 import torch_npu
 
 import normkit
+from both_paths import assert_core_limits_are_kept
 from normkit import aclnn, native
 from normkit.aclnn.errors import TILING_REFUSED
 from normkit.aclnn.npu import npu_package
@@ -82,6 +83,10 @@ def check_a_block_trains_with_the_losses_of_the_cpu():
     with training_kernels(STEPS):
         losses, block = dit.train("npu:0", STEPS, ADAMW)
     assert_trained_like_cpu(losses, block, ADAMW)
+
+
+def check_each_launch_keeps_the_core_limit_of_its_own_stream():
+    assert_core_limits_are_kept()
 
 
 def check_a_block_trains_on_a_side_stream():

@@ -12,7 +12,15 @@ import pytest
 import torch
 
 import normkit
-from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, python_calls, softmaxes
+from both_paths import (
+    OPS,
+    ROW_CALLS,
+    assert_core_limits_are_kept,
+    assert_paths_agree,
+    assert_spoilt_calls_agree,
+    python_calls,
+    softmaxes,
+)
 from normkit import native
 from normkit.aclnn.npu import npu_package
 from normkit.tools.cases import CASES
@@ -70,6 +78,10 @@ def check_a_size_beyond_the_kernels_reach_is_refused_at_once_and_the_queue_goes_
     with python_calls() as calls:
         torch.testing.assert_close(normkit.layer_norm(x.npu(), 8).cpu(), torch.layer_norm(x, (8,)))
     assert calls == []
+
+
+def check_tiling_on_either_thread_sees_the_core_limit_of_the_launchs_stream():
+    assert_core_limits_are_kept()
 
 
 def check_both_paths_make_the_same_launches_and_give_the_same_bits():

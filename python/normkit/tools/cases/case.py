@@ -100,7 +100,7 @@ class Case:
         return tuple(view_on(arg, device) if isinstance(arg, Tensor) else arg for arg in args)
 
     def run(self, args: Args) -> Outputs:
-        return self.operator(*args)
+        return self.operator.dispatch(*args)
 
     def errors(self, args: Args, outputs: Sequence[Tensor]) -> dict[str, Error]:
         """Each output's error against float64, by name."""

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 import normkit
-from normkit import _cann, _startup, native
+from normkit import _cann, _startup, cpu, native
 from normkit.aclnn import npu_name
 from normkit.backend import BACKENDS, backend_status, current_backend
-from normkit.cpu import library
 from normkit.ops import OPERATORS
 from normkit.tools.cli import UsageError
 from normkit.tools.cli.common import print_json
@@ -21,7 +20,7 @@ from normkit.tools.cli.common import print_json
 
 def describe_machine() -> dict[str, Any]:
     """What a measurement depends on."""
-    has_kernels = library.status() is None
+    has_kernels = cpu.status() is None
     return {
         "normkit": normkit.__version__,
         "python": platform.python_version(),
@@ -33,8 +32,8 @@ def describe_machine() -> dict[str, Any]:
         "npu": None if backend_status("npu") else npu_name(),
         "cpu": _processor_name(),
         "threads": torch.get_num_threads(),
-        "instruction_set": library.instruction_set() if has_kernels else None,
-        "instruction_sets": list(library.instruction_sets()) if has_kernels else [],
+        "instruction_set": cpu.instruction_set() if has_kernels else None,
+        "instruction_sets": list(cpu.instruction_sets()) if has_kernels else [],
     }
 
 
