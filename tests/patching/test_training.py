@@ -65,7 +65,7 @@ def test_smollm2_writes_the_same_text_and_learns_the_same(calls):
         report = normkit.patch(model, strict=True) if patched else None
         original = copy.deepcopy(model.state_dict())
         losses = loss_curve(model.train(), lambda model: model(lesson, labels=lesson).loss, 3, 1e-5)
-        assert report is None or (len(report.fused) == 121 and not report.skipped), report
+        assert report is None or (len(report.fused) == 122 and not report.skipped), report
         model.load_state_dict(original)
         return losses, tokenizer.decode(
             model.eval().generate(**prompt, max_new_tokens=16, do_sample=False)[0]

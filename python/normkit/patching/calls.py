@@ -14,7 +14,7 @@ from normkit.patching.choices import Choices
 from normkit.patching.frames import Call, Layout
 from normkit.patching.graph.fusion import Finding
 from normkit.patching.graph.skipping import skipped_now
-from normkit.patching.operands import KERNEL_DEVICES, has_kernel, is_ordinary
+from normkit.patching.operands import KERNEL_DEVICES, has_kernel, is_kept_anyway, is_ordinary
 from normkit.patching.report import PatchReport
 from normkit.patching.running import watch_input
 from normkit.patching.scope import OFF, Scope
@@ -104,7 +104,7 @@ class TracedCalls:
             x, norm.normalized_shape, norm.weight, None if norm.eps is None else float(norm.eps)
         )
         self._note(Finding((), "norm", "norm(x)"))
-        return watch_input(result, x, self.name)
+        return result if is_kept_anyway(x) else watch_input(result, x, self.name)
 
     def _fall_back(self, reason: str) -> Any:
         """The module's own lines run unfused. Its parts are still traced, each by itself."""
@@ -113,5 +113,5 @@ class TracedCalls:
     def _note(self, finding: Finding) -> None:
         if (outcome := (torch.is_grad_enabled(), finding)) not in self.shown:
             self.shown.add(outcome)
-            if blocks.holds_a_norm(self.module):
+            if blocks.holds_a_norm(self.module) or self.name.endswith("loss"):
                 self.scope.note(self.module, self.name, [("", finding)])

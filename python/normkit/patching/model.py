@@ -9,6 +9,7 @@ from normkit.patching import blocks
 from normkit.patching.forward import PatchedForward, is_out_of_reach, patched_forward
 from normkit.patching.graph.skipping import KINDS, parse_skip
 from normkit.patching.hub_kernels import keep_patches_through_train, stop_keeping_patches
+from normkit.patching.model_loss import hand_back_loss, take_over_loss
 from normkit.patching.report import PatchReport
 from normkit.patching.scope import Scope, is_query_or_key_norm
 
@@ -57,8 +58,10 @@ def patch(
                 "it is written beside the loop over the blocks, which is not traced",
                 "that is one site in a step; in a module of its own with its norm, it would be fused",
             )
-    for module in names:
+    for module, name in names.items():
         keep_patches_through_train(module)
+        if trace:
+            take_over_loss(module, blocks.join(name, "loss"), scope)
     return scope.report
 
 
@@ -75,6 +78,7 @@ def unpatch(model: nn.Module) -> None:
     told = set()
     for path, module in model.named_modules():
         stop_keeping_patches(module)
+        hand_back_loss(module)
         if (forward := patched_forward(module)) is None:
             continue
         # A block around the part is still traced, and must leave the part out.

@@ -24,6 +24,11 @@ def has_kernel(x: Tensor) -> bool:
     return x.dtype in KERNEL_DTYPES and x.device.type in KERNEL_DEVICES and 1 <= x.dim() <= MAX_ROW_RANK
 
 
+def is_kept_anyway(x: Tensor) -> bool:
+    """Whether a stock norm's backward surely keeps x itself, and no float32 copy of it."""
+    return x.requires_grad and x.itemsize > 2
+
+
 def keeps_whole_rows(index: object, x: Tensor) -> bool:
     """Whether the index is a tuple of slices that leaves x's last axis alone."""
     if not isinstance(index, tuple) or not all(type(part) is slice for part in index):

@@ -31,12 +31,14 @@ def runnable(
             options = {**node.kwargs, **internals.checkpoint_options(body), "use_reentrant": False}
             node.target = _named(partial(_checkpoint, runnable(body, path_of, name_of), options))
             node.args, node.kwargs = node.args[1:], {}
-        elif (name := custom_operation(node) or "").startswith("normkit."):
+        elif node.op == "call_function":
             # This way into an operator is cheaper than torch.ops, but always gives a tuple.
-            operator = BY_NAME[name.removeprefix("normkit.")]
+            operator = BY_NAME.get((custom_operation(node) or "").partition("normkit.")[2])
             if node.meta.get(EXPOSED):
-                node.target = _named(partial(_watched, operator, name_of, path_of(modules_of(node))))
-            elif len(operator.results) > 1 and not node.kwargs:
+                node.target = _named(
+                    partial(_watched, operator or node.target, name_of, path_of(modules_of(node)))
+                )
+            elif operator is not None and len(operator.results) > 1 and not node.kwargs:
                 node.target = _named(operator)
     return _closing_its_regions(graph_module)
 
@@ -106,8 +108,8 @@ def _closing_its_regions(graph_module: GraphModule) -> Callable[..., Any]:
 
 def _watched(operator: Any, name_of: Callable[[str], str], path: str, x: Tensor, *others: Any) -> Any:
     results = operator(x, *others)
-    if results[0].requires_grad:
-        watch_input(results[0], x, name_of(path))
+    if torch.is_grad_enabled():
+        watch_input(results if isinstance(results, Tensor) else results[0], x, name_of(path))
     return results
 
 
@@ -116,7 +118,7 @@ def watch_input(result: Tensor, x: Tensor, site: str) -> Tensor:
 
     If x changes, autograd's own error would not say why, and inside a checkpoint there would be none.
     """
-    if result.grad_fn is None or (x.requires_grad and x.itemsize > 2):
+    if result.grad_fn is None:
         return result
     # This counts x's changes, but does not keep its memory.
     witness, version = x.detach(), internals.version_of(x)
@@ -125,8 +127,8 @@ def watch_input(result: Tensor, x: Tensor, site: str) -> Tensor:
     def check(_: object) -> None:
         if internals.version_of(witness) != version:
             raise RuntimeError(
-                f"the input of {site or 'the norm'} was changed in place after the fused norm had kept it "
-                f"for the backward. Write that change as x = x + y, or pass skip=[{site!r}] to normkit.patch"
+                f"the input of {site or 'the model'} was changed in place after the fused operator had "
+                f"kept it for the backward. Write that change as x = x + y, or patch with skip=[{site!r}]"
             )
 
     result.grad_fn.register_prehook(check)

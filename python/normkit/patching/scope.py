@@ -60,7 +60,8 @@ class Scope:
         sections, seen = self.report.sections(torch.is_grad_enabled()), Counter[str]()
         for path, (_, what, fused_as, obstacle) in sites:
             is_module = what == "norm" and (path or obstacle or blocks.may_be_a_norm(module))
-            name = blocks.join(module_name, path) + ("" if is_module else f"/{what}")
+            name = blocks.join(module_name, path)
+            name += "" if is_module or (what == "loss" and name.endswith(what)) else f"/{what}"
             seen[name] += 1
             name += f"#{seen[name]}" if seen[name] > 1 else ""
             log.info("%s: %s", name, f"left, as {obstacle}" if obstacle else fused_as or "one kernel already")

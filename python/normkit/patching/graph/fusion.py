@@ -11,9 +11,18 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from normkit._torch_internals import is_erased
-from normkit.patching.graph import canonical, modulation, norm_and_rotary, norms, residual, rotary, signs
+from normkit.patching.graph import (
+    canonical,
+    loss,
+    modulation,
+    norm_and_rotary,
+    norms,
+    residual,
+    rotary,
+    signs,
+)
 from normkit.patching.graph.lowering import Caution, is_lone_layer_norm, lower
-from normkit.patching.graph.rewrite import REFUSAL, modules_of
+from normkit.patching.graph.rewrite import FUSED, REFUSAL, modules_of
 from normkit.patching.graph.skipping import EVERY_KIND
 from normkit.patching.graph.steps import STEPS, expression, has_any, total_step
 
@@ -32,6 +41,8 @@ SWEEPS: list[tuple[str, list[Pattern]]] = [
     ("rotary", [norm_and_rotary.after_norm]),
     ("modulation", [modulation.scale, modulation.shift, norms.after_norm]),
     ("norm", [modulation.offset]),
+    ("loss", [loss.cross_entropy_call, loss.gathered]),
+    ("loss", [loss.entropy]),
     ("residual", [residual.gated]),
     ("residual", [residual.before_norm]),
 ]
@@ -76,6 +87,8 @@ def _findings(graph: Graph, skipped_at: SkippedAt) -> Iterator[Finding]:
         if node.target in STEPS and node.target is not total_step:
             what = "norm" if has_any(node, "norm") else "residual" if has_any(node, "y") else "rotary"
             yield Finding(modules_of(node), what, None if is_lone_layer_norm(node) else expression(node))
+        if FUSED in node.meta:
+            yield Finding(modules_of(node), *node.meta[FUSED])
         left = node.meta.pop(REFUSAL, None) or signs.unfused_site(node)
         if left is not None and skipped_at(node).isdisjoint(
             (left[0], "norm") if left[0] == "modulation" else left[:1]

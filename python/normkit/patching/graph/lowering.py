@@ -17,6 +17,7 @@ from normkit.patching.graph.nodes import same_memory, same_strides
 from normkit.patching.graph.rewrite import Rewrite
 from normkit.patching.graph.rotary import head_width
 from normkit.patching.graph.steps import has_any, is_step, norm_step, residual_step, rotary_step, total_step
+from normkit.patching.operands import is_kept_anyway
 
 EXPOSED = "normkit_exposed"
 """In the meta of an operator's call: it keeps an x that code outside the graph could change."""
@@ -72,7 +73,7 @@ class _Call(Rewrite):
 
     def launch(self, operator: Any, x: Node, *others: Any) -> Node:
         results = self.call(operator, x, *others)
-        results.meta[EXPOSED] = self._keeps("x") and is_exposed(x)
+        results.meta[EXPOSED] = self._keeps("x") and is_exposed(x) and not is_kept_anyway(traced_value(x))
         return results
 
     def _keeps(self, name: str) -> bool:

@@ -14,6 +14,8 @@ from normkit.patching.graph.steps import STEPS
 
 REFUSAL = "normkit_refusal"
 """In the meta of a node that was recognised but not fused: what it is, and why."""
+FUSED = "normkit_fused"
+"""In the meta of a call that a pattern has put in at once, with no step: what it is, and its expression."""
 MODULES = "nn_module_stack"
 """In the meta of a node: the modules that were running, the innermost last."""
 

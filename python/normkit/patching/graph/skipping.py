@@ -6,7 +6,7 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import NamedTuple
 
-KINDS = ("norm", "modulation", "rotary", "residual")
+KINDS = ("norm", "modulation", "rotary", "residual", "loss")
 EVERY_KIND = frozenset(KINDS)
 
 
