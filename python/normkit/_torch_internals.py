@@ -21,6 +21,7 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Backend = Callable[..., Any]
 
+_BEFORE_2_7 = torch.__version__ < "2.7"
 MISSING: list[str] = []
 REPLICATE = "_replicate_for_data_parallel"
 _SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
@@ -291,11 +292,17 @@ def is_resumed(code: Any) -> bool:
 @cache
 def untraced_frame(*, with_callees: bool, for_good: bool = False) -> Any:
     """A callback's answer. Unless it is for good, the code stays open to someone's torch.compile."""
-    if torch.__version__ < "2.7":
+    if _BEFORE_2_7:
         return None
     types: Any = torch._dynamo.types
     callees = types.FrameAction.SKIP if with_callees else types.FrameAction.DEFAULT
     return types.ConvertFrameReturn(types.FrameExecStrategy(types.FrameAction.SKIP, callees), for_good)
+
+
+def reopen(code: Any) -> None:
+    """Before torch 2.7, to leave a frame untraced marks its code for good."""
+    if _BEFORE_2_7:
+        torch._dynamo.reset_code(code)
 
 
 def is_dynamos_own(frame: Any) -> bool:
@@ -310,7 +317,7 @@ def traced_frame(
     Raises:
         Exception: Dynamo cannot trace the frame.
     """
-    from torch._dynamo import codegen, config, convert_frame, decorators, hooks
+    from torch._dynamo import codegen, config, convert_frame, decorators, hooks, symbolic_convert
 
     # The caller counts what it spends. FSDP's modules go unguarded by default, but layers share graphs here.
     settings = {
@@ -329,6 +336,8 @@ def traced_frame(
         _leave_the_device_off(stack)
         _replace(stack, decorators, "disable", _disable_cheaply)
         _replace(stack, codegen.PyCodegen, "load_import_from", _import_cheaply)
+        if not hasattr(config, "allow_empty_graphs"):
+            _replace(stack, symbolic_convert.InstructionTranslator, "symbolic_locals_contain_module_class", lambda *_: True)
         if any_size:
             _make_sizes_symbolic(stack)
         convert: Any = convert_frame.convert_frame_assert(backend, one_graph=False)

@@ -20,7 +20,7 @@ for release in "${RELEASES[@]}"; do
     cp cmake/no_npu_autoload.pth "$environment"/lib/python*/site-packages
     # The older torchair imports pkg_resources, which setuptools has dropped.
     "$environment/bin/pip" install --quiet $packages \
-        cmake expecttest hypothesis kernels matplotlib numpy onnx onnxscript protobuf pytest 'setuptools<81'
+        cmake datasets expecttest hypothesis kernels matplotlib numpy onnx onnxscript protobuf pytest 'setuptools<81'
     # On x86-64 it asks for torch's +cpu build, which PyPI does not have.
     "$environment/bin/pip" install --quiet --no-deps "torch-npu==$torch_npu"
     PATH=$environment/bin:$PATH PYTHONPATH=$PWD/python python -m pytest -q "$@" || failed+=("$torch_npu")

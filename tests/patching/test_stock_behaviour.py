@@ -109,7 +109,8 @@ def test_with_dynamo_switched_off_a_block_runs_once(switch, monkeypatch, calls):
     ):
         patched = generate(do_sample=False)
     assert torch.equal(patched.sequences, stock.sequences)
-    assert patched.cache.get_seq_length() == stock.cache.get_seq_length() == 8
+    caches = [output.get("cache") or output.past_key_values for output in (patched, stock)]
+    assert [cache.get_seq_length() for cache in caches] == [8, 8]
     assert (len(calls), report.fused) == (3, {"model.norm": "norm(x)"})
     assert report.skipped["model.layers.0"] == "Dynamo is switched off"
 

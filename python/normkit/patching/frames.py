@@ -85,31 +85,36 @@ class Call:
         self._callback = _callback_for(kind)
         self.graphs: list[Graph] = []
         self.obstacle: str | None = None
-        self._failed: list[object] = []
+        self._untraced: dict[CodeType, object] = {}
+        """Each with its key among the failures, if this call has put it there."""
 
     def exhausted(self) -> str | None:
         return self.owner.scope.failures.get(self._callback)  # type: ignore[no-any-return]
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outer, _thread.call = _thread.call, self
+        outer, _thread.call, self._first = _thread.call, self, function.__code__
         module, earlier = self.owner.module, internals.set_frame_callback(self._callback)
         try:
             return function(module, *args, **kwargs)
         except BaseException:
             # The stock code fails too. So the fault is the input's, and the next call may well be traced.
-            for failure in self._failed:
+            for failure in self._untraced.values():
                 self.owner.scope.failures.pop(failure, None)
             raise
         finally:
             internals.set_frame_callback(earlier)
             _thread.call = outer
+            for code in self._untraced:
+                internals.reopen(code)
 
     def answer(self, offer: tuple[Any, ...], caller: CodeType) -> Any:
         frame, scope = offer[0], self.owner.scope
-        code, is_first = frame.f_code, caller is Call.run.__code__
+        code, is_first = frame.f_code, frame.f_code is self._first
         if internals.is_dynamos_own(frame) and not is_first:
             return internals.untraced_frame(with_callees=False, for_good=True)
         if not is_first and not (id(caller) in _OUR_CODES and _is_model_code(frame)):
+            if offer[1] is None and code.co_name == "forward":
+                self._untraced.setdefault(code, None)
             return internals.untraced_frame(with_callees=True)
         _OUR_CODES[id(code)], site = code, (self._callback, id(code))
         if site not in scope.failures:
@@ -122,8 +127,8 @@ class Call:
             answer = _without_garbage(self._trace, offer, is_first)
             if not isinstance(answer, str):
                 return answer
-            scope.failures[site] = answer
-            self._failed.append(site)
+            scope.failures[site], self._untraced[code] = answer, site
+        self._untraced.setdefault(code, None)
         if is_first or internals.is_resumed(code) or self.owner.module in _modules_in(frame):
             self.obstacle = self.obstacle or scope.failures[site]
         return internals.untraced_frame(with_callees=False)
