@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.npu import PLAIN_FORMATS
-from normkit.tools.virtual.npu_formulas import FORMULAS
+from normkit.tools.virtual.npu_formulas import FORMULAS, WIDER_THAN_CPU
 
 # torch_npu's own kernels for these only allocate or describe memory, or end in an operator that is replaced.
 _KEPT = {
@@ -193,7 +193,7 @@ def _kernels(name: str) -> dict[str, Callable[..., Any]]:
         composite = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
         kernel = _attention if packet == "scaled_dot_product_attention" else composite
         return {"PrivateUse1": kernel, "AutogradPrivateUse1": kernel}
-    return {"PrivateUse1": partial(_compute, op)}
+    return {"PrivateUse1": partial(_compute, WIDER_THAN_CPU.get(full_name, op))}
 
 
 def install() -> None:
