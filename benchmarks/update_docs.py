@@ -42,6 +42,8 @@ ROW_NORMS = (
 )
 HEADLINES = (
     *ROW_NORMS,
+    Headline("gated_activation", "gated_norm/silu", "gated_norm_grad/silu", [2048, 12288]),
+    Headline("gated_rms_norm", "gated_norm/rms", "gated_norm_grad/rms", [4096, 32, 128]),
     Headline("softmax", "softmax_v2/last-axis", "softmax_grad/last-axis", [16, 512, 1024]),
     Headline("token_log_probs", "token_log_probs/plain", "token_log_probs_grad/plain", [1, 512, 151936]),
 )
@@ -91,6 +93,7 @@ def plot_every_case(rows: list[Row]) -> None:
         "row_norm_grad": ("row_norm_grad/",),
         "norm_rope": ("norm_rope/",),
         "norm_rope_grad": ("norm_rope_grad/",),
+        "gated_norm ops": ("gated_norm",),
         "(ada_)layer_norm ops, with copies": ("ada_layer_norm", "layer_norm"),
         "softmax ops": ("softmax", "log_softmax", "confusion_softmax"),
         "token_log_probs ops": ("token_log_probs",),

@@ -92,6 +92,25 @@ struct RotatePass {
     int64_t secondHalf;  // For half-split pairs, the tables' column that serves channel turned / 2.
 };
 
+// In the order of the operators' choices.
+enum class Activation : uint8_t { kSilu, kGeluTanh, kSigmoid };
+
+// to = from * activation(gate).
+template <class From>
+struct GatePass {
+    From from;
+    Rows gate, to;
+    Activation activation;
+};
+
+// gated = dy * activation(gate), and gradGate = dy * x * the activation's slope. Either may be absent. After
+// a norm, x stands for x * rstd * weight, and `gated` is float32.
+struct GateGradPass {
+    Rows dy, x, gate, rstd, gated, gradGate;
+    const float* weight;
+    Activation activation;
+};
+
 // With d = (logits - maximum) / temperature: total = sum(exp(d)), and moment = sum(d * exp(d)).
 struct LogitSums {
     float maximum, total, moment;
@@ -127,6 +146,9 @@ struct KernelTable {
     Pass<RotatePass<NormalisedRows>> rotateNormalised[kDtypeCount];
     Pass<RotatePass<Rows>> rotateGrad[kDtypeCount];
     Pass<RotatePass<Rows>> rotateGradToFloat[kDtypeCount];
+    Pass<GatePass<Rows>> gate[kDtypeCount];
+    Pass<GatePass<NormalisedRows>> gateNormalised[kDtypeCount];
+    Pass<GateGradPass> gateGrad[kDtypeCount][2];  // By the dtype of x, and by whether there was a norm.
 
     // By the dtype, and by whether the entropy is wanted.
     LogitSums (*sumLogits[kDtypeCount][2])(const LogitSlice&);

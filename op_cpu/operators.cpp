@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "schedule.h"
+#include "steps/gating.h"
 #include "steps/norm.h"
 #include "steps/residual.h"
 #include "steps/rotation.h"
@@ -189,6 +190,58 @@ void RunLayerNormGrad(Context& context, const Tensors& tensors, const Attributes
     ofBeta.Finish();
 }
 
+// Makes x and the gate the two halves of x's rows.
+void SplitInHalves(NkCpuTensor& x, NkCpuTensor& gate, bool gateFirst) {
+    if (x.data != nullptr) {
+        const int last = x.rank - 1;
+        x.sizes[last] /= 2;
+        gate = x;
+        (gateFirst ? x : gate).data =
+            static_cast<char*>(x.data) + (x.sizes[last] * x.strides[last] * ElementBytes(x.dtype));
+    }
+}
+
+int64_t ElementsOf(const NkCpuTensor& tensor) {
+    return std::accumulate(tensor.sizes, tensor.sizes + tensor.rank, int64_t{1}, std::multiplies<>());
+}
+
+bool IsDense(const NkCpuTensor& tensor) {
+    int64_t stride = 1;
+    for (int axis = tensor.rank - 1; tensor.data != nullptr && axis >= 0; --axis) {
+        if (tensor.sizes[axis] != 1 && tensor.strides[axis] != stride) {
+            return false;
+        }
+        stride *= tensor.sizes[axis];
+    }
+    return true;
+}
+
+// For element-wise steps on tensors of one shape. If all are dense, run() gets them as rows of a width that
+// suits the walk, and then as one row of what is left.
+template <class Run>
+void InAnyRows(std::initializer_list<NkCpuTensor*> tensors, Run run) {
+    if (!std::all_of(tensors.begin(), tensors.end(),
+                     [](const NkCpuTensor* each) { return IsDense(*each); })) {
+        run();
+        return;
+    }
+    constexpr int64_t kWidth = 768;
+    const int64_t count = ElementsOf(**tensors.begin());
+    int64_t done = 0;
+    for (const auto& [rows, width] : {std::pair{count / kWidth, kWidth}, {1, count % kWidth}}) {
+        for (NkCpuTensor* each : tensors) {
+            if (each->data != nullptr) {
+                char* data = static_cast<char*>(each->data) + (done * ElementBytes(each->dtype));
+                *each = {data, each->dtype, 2, {rows, width}, {width, 1}};
+            }
+        }
+        done = rows * width;
+        if (done > 0) {
+            run();
+        }
+    }
+}
+
 }  // namespace
 
 void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttributes& attributes) {
@@ -275,6 +328,67 @@ void NormRopeGrad(Context& context, const NormRopeGradTensors& tensors,
                             bind.Row(tensors.pd_bias)};
         RunRows(context, bind.Shape(), bind(tensors.grad), rotation, norm);
     }
+}
+
+void GatedNorm(Context& context, const GatedNormTensors& given, const GatedNormAttributes& attributes) {
+    GatedNormTensors tensors = given;
+    const auto activation = static_cast<Activation>(attributes.activation);
+    if (tensors.rstd.data != nullptr) {
+        const Binder bind(context, tensors.x, tensors.x.rank - 1);
+        const Norm norm{
+            {bind.Row(tensors.weight), {}, {}, 0}, {}, {}, bind(tensors.rstd), {}, attributes.epsilon};
+        RunRows(context, bind.Shape(), bind(tensors.x), norm,
+                Gating{bind(tensors.gate), bind(tensors.out), activation});
+        return;
+    }
+    if (tensors.gate.data == nullptr) {
+        SplitInHalves(tensors.x, tensors.gate, attributes.gate_first != 0);
+    }
+    InAnyRows({&tensors.x, &tensors.gate, &tensors.out}, [&] {
+        const Binder bind(context, tensors.x, tensors.x.rank - 1);
+        RunRows(context, bind.Shape(), bind(tensors.x),
+                Gating{bind(tensors.gate), bind(tensors.out), activation});
+    });
+}
+
+void GatedNormGrad(Context& context, const GatedNormGradTensors& given,
+                   const GatedNormGradAttributes& attributes) {
+    GatedNormGradTensors tensors = given;
+    const auto activation = static_cast<Activation>(attributes.activation);
+    if (tensors.rstd.data != nullptr) {
+        const Binder bind(context, tensors.x, tensors.x.rank - 1);
+        const GatingGrad gating{
+            bind(tensors.x),       bind(tensors.gate), bind(tensors.rstd), bind.Row(tensors.weight), {},
+            bind(tensors.pd_gate), activation};
+        const NormGrad norm{
+            {gating.weight, {}, {}, 0},  gating.x, {}, gating.rstd, {}, bind(tensors.pd_x), {}, {},
+            bind.Row(tensors.pd_weight), {}};
+        if (norm.gradX || norm.gradWeight) {
+            RunRows(context, bind.Shape(), bind(tensors.grad), gating, norm);
+        } else {
+            RunRows(context, bind.Shape(), bind(tensors.grad), gating);
+        }
+        return;
+    }
+    if (tensors.gate.data == nullptr) {
+        // The walk would see only the first half of this memory.
+        AdviseHugePages(tensors.pd_x.data, tensors.pd_x.data == nullptr
+                                               ? 0
+                                               : ElementsOf(tensors.x) * ElementBytes(tensors.x.dtype));
+        SplitInHalves(tensors.x, tensors.gate, attributes.gate_first != 0);
+        SplitInHalves(tensors.pd_x, tensors.pd_gate, attributes.gate_first != 0);
+    }
+    InAnyRows({&tensors.grad, &tensors.x, &tensors.gate, &tensors.pd_x, &tensors.pd_gate}, [&] {
+        const Binder bind(context, tensors.x, tensors.x.rank - 1);
+        RunRows(context, bind.Shape(), bind(tensors.grad),
+                GatingGrad{bind(tensors.x),
+                           bind(tensors.gate),
+                           {},
+                           {},
+                           bind(tensors.pd_x),
+                           bind(tensors.pd_gate),
+                           activation});
+    });
 }
 
 void AdaLayerNorm(Context& context, const AdaLayerNormTensors& tensors,

@@ -18,6 +18,15 @@ struct AdaLayerNormAttributes { double epsilon, norm, scale_offset, out_dtype; }
 void AdaLayerNorm(Context& context, const AdaLayerNormTensors& tensors, const AdaLayerNormAttributes&
         attributes);
 
+struct GatedNormGradTensors { NkCpuTensor grad, x, gate, rstd, weight, pd_x, pd_gate, pd_weight; };
+struct GatedNormGradAttributes { double activation, gate_first, output_mask; };
+void GatedNormGrad(Context& context, const GatedNormGradTensors& tensors, const GatedNormGradAttributes&
+        attributes);
+
+struct GatedNormTensors { NkCpuTensor x, gate, weight, out, rstd; };
+struct GatedNormAttributes { double epsilon, norm, activation, gate_first; };
+void GatedNorm(Context& context, const GatedNormTensors& tensors, const GatedNormAttributes& attributes);
+
 struct LayerNormGradTensors { NkCpuTensor dy, x, variance, mean, gamma, pd_x, pd_gamma, pd_beta; };
 struct LayerNormGradAttributes { double begin_norm_axis, begin_params_axis, epsilon, output_mask; };
 void LayerNormGrad(Context& context, const LayerNormGradTensors& tensors, const LayerNormGradAttributes&
@@ -70,6 +79,8 @@ void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttri
 #define NK_CPU_OPERATORS(each) \
     each(AdaLayerNormGrad) \
     each(AdaLayerNorm) \
+    each(GatedNormGrad) \
+    each(GatedNorm) \
     each(LayerNormGrad) \
     each(LayerNorm) \
     each(LayerNormGradV3) \

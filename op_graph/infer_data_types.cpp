@@ -5,6 +5,7 @@
 #include "infer_data_types.h"
 #include "ada_layer_norm_rules.h"
 #include "batch_norm_rules.h"
+#include "gated_norm_rules.h"
 #include "layer_norm_rules.h"
 #include "loss_rules.h"
 #include "norm_rope_rules.h"
@@ -18,6 +19,8 @@ IMPL_OP(NkAdaLayerNorm).InferDataType(nk::InferDataTypes<nk::kAdaLayerNorm>);
 IMPL_OP(NkSyncBatchNormGatherStats).InferDataType(nk::InferDataTypes<nk::kSyncBatchNormGatherStats>);
 IMPL_OP(NkSyncBatchNormBackwardReduce).InferDataType(nk::InferDataTypes<nk::kSyncBatchNormBackwardReduce>);
 IMPL_OP(NkSyncBatchNormBackwardElemt).InferDataType(nk::InferDataTypes<nk::kSyncBatchNormBackwardElemt>);
+IMPL_OP(NkGatedNormGrad).InferDataType(nk::InferDataTypes<nk::kGatedNormGrad>);
+IMPL_OP(NkGatedNorm).InferDataType(nk::InferDataTypes<nk::kGatedNorm>);
 IMPL_OP(NkLayerNormGrad).InferDataType(nk::InferDataTypes<nk::kLayerNormGrad>);
 IMPL_OP(NkLayerNorm).InferDataType(nk::InferDataTypes<nk::kLayerNorm>);
 IMPL_OP(NkLayerNormGradV3).InferDataType(nk::InferDataTypes<nk::kLayerNormGradV3>);

@@ -82,6 +82,16 @@ inline Dims SharedAlong(const Operand& x, const std::vector<int64_t>& axes) {
     return dims;
 }
 
+inline Dims Gated(const Operand& x, const Operand& gate) {
+    Dims dims = x.sizes;
+    if (!gate.Present() && LastSize(dims) != kUnknownSize) {
+        Require(dims.back() % 2 == 0, x.name, " must have an even last size to hold its gate too, got ",
+                dims);
+        dims.back() /= 2;
+    }
+    return dims;
+}
+
 inline Dims Broadcast(const Operand& first, const Operand& second) {
     if (!first.sizes.RankKnown() || !second.sizes.RankKnown()) {
         return Dims{kUnknownRank};

@@ -28,7 +28,8 @@ public:
     uint64_t Fill(ColumnSumPlan& sums, int64_t slack) {
         const bool multiplies = steps_.backward && steps_.normalises;
         tiling_.values = Floats(lanes_, BankHalf::kLow);
-        tiling_.product = Floats(multiplies || problem_.rotation ? lanes_ : 0, BankHalf::kLow);
+        tiling_.product =
+            Floats(multiplies || problem_.rotation || problem_.activation ? lanes_ : 0, BankHalf::kLow);
         // A forward that only squares into the spare tile is better off with that tile keeping the rings out
         // of the first 64 KiB.
         const bool spareComesEarly = !steps_.backward && (steps_.key & ~kKeySliced) == 0;
@@ -48,10 +49,16 @@ public:
         }
         PlaceRing(tiling_.lateOut, tile_.slots);
         Floats(slack);
+        // A gate's activation and its slope take the tiles of a streamed scale.
+        const bool gates = steps_.backward && problem_.activation;
         const bool perToken = steps_.backward && steps_.Streams(kScale);
         const bool weighs = steps_.factors[kMultiplier] || steps_.factors[kAddend];
-        tiling_.modulation = Floats(perToken ? lanes_ : 0, BankHalf::kHigh);
-        tiling_.scaleTerm = Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
+        tiling_.modulation = Floats(perToken || gates ? lanes_ : 0, BankHalf::kHigh);
+        tiling_.scaleTerm = gates ? Floats(lanes_, BankHalf::kHigh)
+                                  : Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
+        const bool isSteep = problem_.activation == Activation::kGeluTanh && steps_.Streams(kGradGate);
+        tiling_.gating.steepness = Floats(isSteep ? lanes_ : 0, BankHalf::kHigh);
+        tiling_.gating.ones = Floats(gates ? kRepeatFloats : 0);
         PlaceColumnVectors(sums, BankHalf::kHigh);
         for (size_t index = 0; index < tiling_.factors.foldCount; ++index) {
             const Fold& fold = tiling_.factors.folds[index];

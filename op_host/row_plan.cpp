@@ -32,7 +32,7 @@ RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps) {
     geometry.sliceStep = kCopyStep;
     geometry.widestSlice = kMaxRowWidth;
     geometry.hasStatistics = steps.normalises;
-    // The gated residual alone is compiled only with slices, which cost it nothing.
+    // A gated residual or a gate alone is compiled only with slices, which cost it nothing.
     geometry.alwaysSliced = !steps.normalises && !problem.rotation;
     if (problem.rotation && problem.rotation->acrossHeads) {
         // A slice is whole heads, each of which must start on a block. An instruction runs along all of them.
@@ -51,7 +51,7 @@ void PlanNoTiles(const RowProblem& problem, RowSteps& steps) {
     cut.groupRows = problem.Has(kSpread) ? problem.Rows() : 0;
     cut.grain = cut.parts = cut.teams = cut.teamCores = cut.slices = cut.slicesPerCore = 1;
     cut.bandRows = kZeroRows;
-    steps.key = problem.rotation ? kKeyRotation : kKeyTokenModulation;
+    steps.key = problem.activation ? kKeyGating : problem.rotation ? kKeyRotation : kKeyTokenModulation;
     steps.tiling.period = 0;
     steps.tiling.totalBytes = kZeroRows * sizeof(float);
 }
@@ -59,13 +59,17 @@ void PlanNoTiles(const RowProblem& problem, RowSteps& steps) {
 // Each key takes seconds to compile. Per-token modulation costs a few branches when nothing is streamed, so
 // only the plainest key is also compiled without it.
 uint32_t CompiledKey(uint32_t key) {
-    return key == 0 || (key & (kKeyRotation | kKeyNoNorm)) != 0 ? key : key | kKeyTokenModulation;
+    return key == 0 || (key & (kKeyRotation | kKeyNoNorm | kKeyGating)) != 0 ? key
+                                                                             : key | kKeyTokenModulation;
 }
 
 Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backward) {
     const bool hasTiles = problem.Rows() * problem.width > 0;
     if (hasTiles) {
         problem.MergeAxes();
+        if (problem.activation && !problem.Has(kSpread)) {
+            problem.JoinRows();
+        }
     }
     RowSteps steps = ChooseSteps(problem, backward);
     RowTiling& rows = steps.tiling;

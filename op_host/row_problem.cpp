@@ -65,6 +65,15 @@ void RowProblem::MergeAxes() {
     }
 }
 
+void RowProblem::JoinRows() {
+    const auto isPacked = [this](Role role) { return !Has(role) || operands[role].strides.back() == width; };
+    if (halves == Halves::kNone && isPacked(kX) && isPacked(kGate) && isPacked(kGrad) &&
+        sizes.back() * width <= INT32_MAX) {
+        width *= std::exchange(sizes.back(), 1);
+        MergeAxes();
+    }
+}
+
 int64_t RowProblem::Rows(size_t firstAxis, size_t endAxis) const {
     int64_t rows = 1;
     for (size_t axis = firstAxis; axis < endAxis; ++axis) {

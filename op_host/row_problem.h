@@ -50,6 +50,10 @@ public:
     // Drops the axes of size 1, and joins neighbours that every operand steps through as one.
     void MergeAxes();
 
+    // For steps that treat each element alike: makes one row of each run of rows that lie end to end, so that
+    // copies are long and aligned whatever the width.
+    void JoinRows();
+
     bool Has(Role role) const { return Present(operands[role].type); }
     bool Varies(Role role, size_t axis) const { return operands[role].strides[axis] != 0; }
     int64_t Rows(size_t firstAxis = 0, size_t endAxis = kRowAxes) const;
@@ -58,6 +62,8 @@ public:
     int64_t width;
     std::array<RowOperand, kRoles> operands{};
     std::optional<RotationProblem> rotation;
+    std::optional<Activation> activation;  // with it, kGate is a gate of the result and not of a residual
+    Halves halves = Halves::kNone;
     int64_t period = 0;  // of a weight and bias that repeat along the row
     float epsilon = 0;
     float scaleOffset = 0;

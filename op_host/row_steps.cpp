@@ -17,7 +17,7 @@ public:
         steps_.backward = backward;
         steps_.normalises = problem.Has(kSpread);
         steps_.key = steps_.normalises ? 0 : kKeyNoNorm;
-        steps_.groupAxes = GroupAxes();
+        steps_.groupAxes = problem.activation ? 0 : GroupAxes();
         steps_.pitch = PacksRows() ? problem.width : PitchFor(problem.width);
         for (size_t role = 0; role < kRoles; ++role) {
             tiling_.arrays[role].type = problem.operands[role].type;
@@ -71,6 +71,9 @@ public:
             Rotation(*problem_.rotation, tiling_.lateIn, kX);
             ChooseTableFactor();
         }
+        if (problem_.activation) {
+            Gating();
+        }
         Stream(tiling_.lateOut, kOut);
         return steps_;
     }
@@ -83,6 +86,12 @@ public:
         }
         ModulationGrad();
         Stream(tiling_.lateOut, kGradX);
+        if (problem_.activation) {
+            Gating();
+            Stream(tiling_.earlyOut, kGradGate);
+            tiling_.partition.lastPass = problem_.Has(kGradX) ? kFinishPass : tiling_.partition.firstPass;
+            return steps_;
+        }
         const bool reachesBranch = problem_.Has(kGradY) || problem_.Has(kGradGate);
         if (!reachesBranch && !problem_.Has(kGradX) && steps_.normalises) {
             tiling_.partition.lastPass = kMeasurePass;
@@ -121,7 +130,9 @@ private:
                                            (run % kShortPitchStep == 0 || strides[kRowAxes - 2] == run ||
                                             problem_.sizes[kRowAxes - 2] == 1));
         };
-        const auto isHeld = [this](Role role) { return !VariesInGroup(role); };
+        const auto isHeld = [&](Role role) {
+            return role == kGate && problem_.activation ? isPacked(role) : !VariesInGroup(role);
+        };
         const std::array<Role, 4> rows{kX, kY, kGrad, kGradTotal};
         const std::array<Role, 4> shared{kGate, kScale, kShift, kGradScale};
         return width <= kLongestShortRow && width % kBlockFloats == 0 &&
@@ -184,6 +195,13 @@ private:
     void Gate(Ring& ring) {
         Stream(ring, kGate, problem_.gatePerRow || VariesInGroup(kGate));
         Hold(kHeldGate, kGate, FoldOp::kMultiply);
+    }
+
+    void Gating() {
+        steps_.key |= kKeyGating;
+        Stream(tiling_.earlyIn, kGate);
+        tiling_.gating.activation = problem_.activation.value_or(Activation::kSilu);
+        tiling_.gating.halves = problem_.halves;
     }
 
     void ModulationGrad() {
@@ -317,6 +335,12 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.passes += tiling.rotation.pairing == Pairing::kSwapWords ? 1.5 : -1;
         costs.factorPasses -= foldsWeight ? 2 : 0;
         costs.smallSteps += foldsWeight ? 10 : 8;
+    }
+    if (problem.activation) {
+        // An Exp counts as two passes, and a Div as four.
+        const bool isGelu = problem.activation == Activation::kGeluTanh;
+        costs.passes += steps.backward ? (isGelu ? 18 : 11) + 1 : isGelu ? 11 : 8;
+        costs.factorPasses += steps.backward && steps.factors[kMultiplier] ? 1 : 0;
     }
     costs.backward = steps.backward;
     const double early = BytesIn(tiling, tiling.earlyIn);

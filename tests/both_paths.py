@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import normkit
 from normkit import native
+from normkit.declarations.gated_norm import ACTIVATIONS
 from normkit.ops import Operator
 
 OPS = torch.ops.normkit
@@ -100,6 +101,15 @@ def norm_rope(draw):
     ]
 
 
+def gated_norm(draw):
+    shape, norm = draw.shape(2), draw.choice(("rms", "none"))
+    gate, weight = (
+        (draw.tensor(shape), draw.maybe(shape[-1:])) if norm == "rms" else (draw.maybe(shape), None)
+    )
+    x = draw.tensor([*shape[:-1], shape[-1] * (2 if gate is None else 1)])
+    return OPS.gated_norm, [x, gate, weight, 1e-3, norm, draw.choice(ACTIVATIONS), draw.random() < 0.5]
+
+
 def ada_layer_norm(draw):
     shape, dtype = draw.shape(2), draw.some_dtype()
     rows = draw.choice((shape, [*shape[:-2], shape[-1]]))
@@ -120,7 +130,7 @@ def softmaxes(draw):
     return op, [draw.tensor(draw.shape(2)), [draw.choice((0, -1))]]
 
 
-ROW_CALLS = (row_norm, norm_rope, ada_layer_norm, layer_norm_v3)
+ROW_CALLS = (row_norm, norm_rope, gated_norm, ada_layer_norm, layer_norm_v3)
 
 
 def observe(op, arguments, seed):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 import normkit
 from normkit import cpu
 from normkit.tools.cases.case import judge, on_cpu_as
+from normkit.tools.cases.gated_norm import ACTIVATIONS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -74,6 +76,16 @@ def rope_formula(
     return torch.cat([head * cos + turned * sin, x[..., width:]], -1)
 
 
+def activation_formula(x, gate, activation="silu", gate_first=True):
+    if gate is None:
+        gate, x = x.chunk(2, -1)[:: 1 if gate_first else -1]
+    return x * ACTIVATIONS[activation](gate)
+
+
+def gated_rms_formula(x, gate, weight=None, eps=1e-6, activation="silu"):
+    return activation_formula(ada_formula(x, None, None, weight, None, eps, "rms"), gate, activation)
+
+
 def forward_backward(function, tensors, dy):
     """The output or outputs, then the gradient of each tensor that is not None."""
     leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
@@ -135,6 +147,19 @@ def assert_rope_is_right(x, cos, sin, *affine, dy=None, **options):
         (x, *affine),
         dy,
     )
+
+
+def assert_gates_are_right(x, gate, activation):
+    """As two tensors, as the halves of one in both orders, and after a norm."""
+    joint, weight = torch.cat([x, gate.to(x.dtype)], -1), randn(x.shape[-1], dtype=gate.dtype)
+    for function, formula, tensors, options in (
+        (normkit.gated_activation, activation_formula, (x, gate), {}),
+        (normkit.gated_activation, activation_formula, (joint, None), {"gate_first": True}),
+        (normkit.gated_activation, activation_formula, (joint, None), {"gate_first": False}),
+        (normkit.gated_rms_norm, gated_rms_formula, (x, gate, weight), {}),
+    ):
+        both = (partial(each, activation=activation, **options) for each in (function, formula))
+        assert_differentiates_like(*both, tensors, randn(*x.shape, dtype=x.dtype))
 
 
 def ada_inputs(*shape, dtype=torch.float32, per_token=False):

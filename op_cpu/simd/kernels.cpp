@@ -1,4 +1,5 @@
 // One instruction set's kernel table. The build compiles this file once for each, naming the table.
+#include "gating.h"
 #include "loss.h"
 #include "norm_grad.h"
 #include "residual.h"
@@ -46,6 +47,9 @@ constexpr KernelTable MakeTable() {
         {Rotate<NormalisedRow<T>, T, false>...},
         {Rotate<Row<T>, T, true>...},
         {Rotate<Row<T>, float, true>...},
+        {Gate<Row<T>, T>...},
+        {Gate<NormalisedRow<T>, T>...},
+        {{GateGrad<T, false>, GateGrad<T, true>}...},
         {{SumLogits<T, false>, SumLogits<T, true>}...},
         {{LogitGrad<T, false>, LogitGrad<T, true>}...},
         {ReadOne<T>...},

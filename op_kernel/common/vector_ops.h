@@ -135,6 +135,11 @@ __aicore__ inline void Offset(const Floats& dst, const Floats& src, float addend
     AscendC::PipeBarrier<PIPE_V>();
 }
 
+__aicore__ inline void Exponentiate(const Floats& dst, const Floats& src, const Repeats& repeats) {
+    AscendC::Exp(dst, src, repeats.mask, repeats.count, AscendC::UnaryRepeatParams());
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
 // Multiplying by one keeps the sign of a zero, and takes any count.
 __aicore__ inline void Assign(const Floats& dst, const Floats& src, uint32_t count) {
     Scale(dst, src, 1.0F, count);

@@ -21,6 +21,9 @@ public:
 
     // The statistics and the held operands share one round trip.
     __aicore__ inline void Request(const Visit& visit, bool band, bool columns) const {
+        if constexpr (Key::kOnlyGates) {
+            return;
+        }
         bench_.BeginRequests();
         if constexpr (Key::kNormalises) {
             if (band) {
@@ -34,6 +37,9 @@ public:
     }
 
     __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
+        if constexpr (Key::kOnlyGates) {
+            return;
+        }
         if (columns) {
             sums_.Open<Key::kSliced>(visit);
         }
@@ -56,7 +62,7 @@ public:
     __aicore__ inline void Unpack(const Visit& visit) const {
         bench_.earlyIn.Acquire();
         store_.UnpackGrad(visit);
-        if constexpr (Key::kNormalises) {
+        if constexpr (Key::kNormalises || Key::kGates) {
             bench_.earlyIn.Widen(kX, bench_.Spare(), RepeatsOver(visit.tile));
         }
         bench_.earlyIn.Release();
@@ -65,10 +71,15 @@ public:
     __aicore__ inline void Work(const Visit& visit) const {
         // The finish pass gives the gradient of what was normalised, which nothing may need.
         const bool projects = bench_.tiling.partition.lastPass == kFinishPass;
+        if constexpr (Key::kGates) {
+            store_.Activate(visit.tile, Key::kOnlyGates || Key::Measures(visit));
+        }
         if constexpr (Key::kNormalises) {
             ThroughNorm(visit, projects);
         }
-        if (projects && Key::Finishes(visit)) {
+        if constexpr (Key::kOnlyGates) {
+            store_.Backward(visit);
+        } else if (projects && Key::Finishes(visit)) {
             load_.Backward(visit.tile, sums_);
         }
     }
@@ -106,6 +117,9 @@ private:
             const bool ofGrad = sum == NormGrad::kOfGrad;
             const bool needed = sum < norm_.RowSums();
             const Floats terms = ofGrad ? bench_.Values() : bench_.Product();
+            if (ofGrad && !needed && !finishes) {
+                break;
+            }
             if (ofGrad) {
                 store_.Modulate(terms, tile);
             }
@@ -132,8 +146,11 @@ private:
 };
 
 template <uint32_t kKey>
-__aicore__ inline void RunBackward(const RowGradTiling& tiling, const Operands& operands,
-                                   const UnifiedBuffer& ub) {
+__aicore__ inline void RunBackward(const RowGradTiling& tiling, Operands& operands, const UnifiedBuffer& ub) {
+    if constexpr (Steps<kKey>::kOnlyGates) {
+        operands.BindHalves(kX, kGate);
+        operands.BindHalves(kGradX, kGradGate);
+    }
     {
         Workbench bench(tiling.rows, operands, ub);
         RowBackward<kKey> kernel(bench, tiling.columnSums);

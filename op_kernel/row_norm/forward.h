@@ -60,9 +60,7 @@ public:
         }
         if (Key::kStores && Key::Finishes(visit)) {
             store_.Forward(visit, norm_, Key::Measures(visit));
-            bench_.lateOut.Acquire();
-            bench_.lateOut.Narrow(kOut, bench_.Values(), visit.tile);
-            bench_.lateOut.Send(visit.tile);
+            bench_.lateOut.Put(kOut, bench_.Values(), visit.tile);
         }
     }
 
@@ -82,7 +80,7 @@ public:
 
 private:
     __aicore__ inline bool NeedsFactors(const Visit& visit, bool opensColumns) const {
-        return opensColumns && (Key::Finishes(visit) || bench_.Holds(kHeldGate));
+        return !Key::kOnlyGates && opensColumns && (Key::Finishes(visit) || bench_.Holds(kHeldGate));
     }
 
     Workbench& bench_;
@@ -107,11 +105,14 @@ __aicore__ inline void ZeroStatistics(const RowTiling& tiling, const Operands& o
 }
 
 template <uint32_t kKey>
-__aicore__ inline void RunForward(const RowTiling& tiling, const Operands& operands,
-                                  const UnifiedBuffer& ub) {
-    if ((kKey == kKeyTokenModulation || kKey == kKeyRotation) && tiling.partition.width == 0) {
+__aicore__ inline void RunForward(const RowTiling& tiling, Operands& operands, const UnifiedBuffer& ub) {
+    if ((kKey == kKeyTokenModulation || kKey == kKeyRotation || kKey == kKeyGating) &&
+        tiling.partition.width == 0) {
         ZeroStatistics(tiling, operands, ub);
         return;
+    }
+    if constexpr (Steps<kKey>::kOnlyGates) {
+        operands.BindHalves(kX, kGate);
     }
     Workbench bench(tiling, operands, ub);
     RowForward<kKey> kernel(bench);

@@ -14,6 +14,7 @@ constexpr uint32_t kKeyTokenModulation = 2;
 constexpr uint32_t kKeyResidual = 4;
 constexpr uint32_t kKeyRotation = 8;
 constexpr uint32_t kKeyNoNorm = 16;
+constexpr uint32_t kKeyGating = 32;
 
 // What an operand is to the kernel. kGradX is the gradient of kX, and so on; kGrad is that of the result.
 enum Role : uint8_t {
@@ -182,10 +183,23 @@ struct RotationPlan {
     bool tablePerHead;  // if not, one table row serves all the heads of a token
 };
 
+enum class Activation : uint8_t { kSilu, kGeluTanh, kSigmoid };
+
+// Whether x and the gate are the halves of each row of one array. So are their gradients then.
+enum class Halves : uint8_t { kNone, kGateFirst, kGateSecond };
+
+struct GatingPlan {
+    Buffer ones;       // one repeat
+    Buffer steepness;  // a float32 tile, for the slope of gelu_tanh
+    Activation activation;
+    Halves halves;
+};
+
 struct RowTiling {
     RowPartition partition;
     int64_t strides[kStrideSets][kRowAxes];
     RotationPlan rotation;
+    GatingPlan gating;
     RowArray arrays[kRoles];
     // The early rings serve the start of a tile's work, and the late ones its end.
     Ring earlyIn;

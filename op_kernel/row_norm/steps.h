@@ -2,6 +2,7 @@
 #ifndef NK_ROW_NORM_STEPS_H
 #define NK_ROW_NORM_STEPS_H
 
+#include "steps/gating.h"
 #include "steps/load.h"
 #include "steps/modulation.h"
 #include "steps/norm_grad.h"
@@ -32,13 +33,17 @@ struct Steps {
     static constexpr bool kSliced = (kKey & kKeySliced) != 0;
     static constexpr bool kNormalises = (kKey & kKeyNoNorm) == 0;
     static constexpr bool kRotates = (kKey & kKeyRotation) != 0;
+    static constexpr bool kGates = (kKey & kKeyGating) != 0;
+    // Nothing is held or summed, so a sweep needs no opening or closing.
+    static constexpr bool kOnlyGates = kGates && !kNormalises;
     // A gated residual alone ends with its first step.
-    static constexpr bool kStores = kNormalises || kRotates;
+    static constexpr bool kStores = kNormalises || kRotates || kGates;
 
     using Load = typename Either<(kKey & kKeyResidual) != 0, ResidualLoad, PlainLoad>::Type;
     using Middle = typename Either<kNormalises, Norm<kSliced>, NoNorm>::Type;
     using MiddleGrad = typename Either<kNormalises, NormGrad, NoNorm>::Type;
-    using Store = typename Either<kRotates, Rotation, Modulation<(kKey & kKeyTokenModulation) != 0>>::Type;
+    using Ungated = typename Either<kRotates, Rotation, Modulation<(kKey & kKeyTokenModulation) != 0>>::Type;
+    using Store = typename Either<kGates, Gating, Ungated>::Type;
 
     __aicore__ static inline bool Measures(const Visit& visit) {
         return kNormalises && (!kSliced || visit.pass == kMeasurePass);

@@ -23,6 +23,16 @@ public:
 
     __aicore__ inline void Bind(Role role, GM_ADDR address) { addresses_[role] = address; }
 
+    // Where the gate and x are the halves of one array, which is bound as `ofX`: binds each to its half.
+    __aicore__ inline void BindHalves(Role ofX, Role ofGate) {
+        const Halves halves = tiling_.gating.halves;
+        if (halves != Halves::kNone && tiling_.arrays[ofX].streamed) {
+            addresses_[ofGate] = addresses_[ofX];
+            addresses_[halves == Halves::kGateFirst ? ofX : ofGate] +=
+                tiling_.partition.width * Converter(ofX).ElementBytes();
+        }
+    }
+
     __aicore__ inline GlobalArray operator[](Role role) const {
         const RowArray& array = tiling_.arrays[role];
         return array.workspace > 0 ? Workspace(tiling_.workspaceAt[array.workspace - 1], array.type)
@@ -113,7 +123,7 @@ private:
     Bytes slot_;
 };
 
-// Acquire() a slot, Narrow() each stream into it and Send() them. Every output is dense.
+// Acquire() a slot, Narrow() each stream into it and Send() them. Every output lies as the tile says.
 class OutputRing {
 public:
     __aicore__ inline OutputRing(const Ring& ring, const Operands& operands, const UnifiedBuffer& ub)
@@ -129,6 +139,13 @@ public:
 
     __aicore__ inline void Narrow(Role role, const Floats& src, const Tile& tile) const {
         operands_.Converter(role).Narrow(Staged(role), src, RepeatsOver(tile));
+    }
+
+    // All three, for a ring of one stream.
+    __aicore__ inline void Put(Role role, const Floats& src, const Tile& tile) {
+        Acquire();
+        Narrow(role, src, tile);
+        Send(tile);
     }
 
     // With `copies` false the slot is only given back.

@@ -3,6 +3,7 @@
 from normkit import _startup, nn, sharding  # noqa: F401 (_startup comes first, before anything imports torch)
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
+from normkit.functional.gates import gated_activation, gated_rms_norm
 from normkit.functional.layer_norm import layer_norm
 from normkit.functional.loss import cross_entropy, linear_log_probs, token_log_probs
 from normkit.functional.norm_rope import norm_rope
@@ -18,7 +19,9 @@ __all__ = [
     "ada_layer_norm",
     "compile_backend",
     "cross_entropy",
+    "gated_activation",
     "gated_residual",
+    "gated_rms_norm",
     "kernel_mapping",
     "layer_norm",
     "linear_log_probs",

@@ -19,6 +19,7 @@ from support import (
     ada_inputs,
     assert_ada_is_right,
     assert_differentiates_like,
+    assert_gates_are_right,
     assert_residual_is_right,
     assert_rope_is_right,
     forward_backward,
@@ -68,6 +69,15 @@ def test_the_residual_at_every_tail_and_pair_of_dtypes():
         y, gate = randn(2, 5, width, dtype=branch_dtype), randn(2, width)
         assert_residual_is_right(x, y, gate, *rest)
         assert_differentiates_like(normkit.gated_residual, gated_formula, (x, y, gate))
+
+
+def test_the_gates_at_every_tail_and_pair_of_dtypes():
+    forms = itertools.cycle(itertools.product(DTYPES, DTYPES, ["silu", "gelu_tanh", "sigmoid"]))
+    for width in (*range(3, 35), 64, 129):
+        dtype, gate_dtype, activation = next(forms)
+        assert_gates_are_right(
+            randn(7, width, dtype=dtype), randn(7, width, dtype=gate_dtype, std=40 / width), activation
+        )
 
 
 @pytest.mark.parametrize("interleaved", [True, False], ids=["interleaved", "half-split"])

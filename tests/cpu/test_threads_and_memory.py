@@ -12,6 +12,7 @@ import torch
 
 import normkit
 from normkit import cpu
+from normkit.ops.gated_norm import GATED_NORM, GATED_NORM_GRAD
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
 from normkit.tools.benchmark.memory import peak_bytes
@@ -149,6 +150,11 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
         out, total, mean, rstd = assert_stays_inside(ROW_NORM, x, y, gate, scale, shift, weight, bias)
         tensors = (out, x, total, rstd, mean, y, gate, scale, weight, bias)
         assert_stays_inside(ROW_NORM_GRAD, *tensors, 1.0, [1], dtype, dtype)
+        out, rstd_of_gated = assert_stays_inside(GATED_NORM, x, y, weight)
+        assert_stays_inside(GATED_NORM_GRAD, out, x, y, rstd_of_gated, weight)
+        for operands in ((x, y), (torch.cat([x, y], -1), None)):
+            assert_stays_inside(GATED_NORM, *operands, None, 0.0, "none")
+            assert_stays_inside(GATED_NORM_GRAD, out, *operands)
         for interleaved, entries in itertools.product([True, False], [33, 66]):
             tables, options = randn(2, 2, 1, entries, dtype=dtype), (interleaved, 66)
             out, mean, rstd = assert_stays_inside(NORM_ROPE, x, *tables, weight, bias, 0.0, "layer", *options)

@@ -15,11 +15,13 @@ import normkit
 from normkit.tools.cases import CASES
 from normkit.tools.cases.case import judge, on_cpu_as
 from support import (
+    activation_formula,
     ada_formula,
     ada_inputs,
     assert_errors_pass,
     forward_backward,
     gated_formula,
+    gated_rms_formula,
     randn,
     residual_formula,
     rope_formula,
@@ -206,6 +208,28 @@ def residual_norm(lies, shared_grads_lie):
 def gated_residual(lies, gate_grad_lies):
     tensors = [*randn(2, 3, 5, 16), randn(3, 16)]
     check(normkit.gated_residual, gated_formula, tensors, [lies, lies], [lies] * 3 + [gate_grad_lies])
+
+
+@SCENARIOS.add(ranks=[2], tokens=((S1,), (S1,), (P,)), channels=((S2,), (R,), (R,)))
+def gates(lies, normed_lies, weight_grad_lies):
+    x, gate = randn(2, 3, 5, 16)
+    check(normkit.gated_activation, activation_formula, [x, gate], [lies] * 2, [lies] * 3)
+    gathers = {"allgather": 2 * (lies != normed_lies)}
+    results_lie = [normed_lies] * 3 + [weight_grad_lies]
+    tensors = [x, gate, randn(16)]
+    check(
+        normkit.gated_rms_norm,
+        gated_rms_formula,
+        tensors,
+        [lies] * 2,
+        results_lie,
+        forward=gathers,
+        backward=gathers,
+    )
+    # No rank has both halves of a split row.
+    out = normkit.gated_activation(split(x, lies), None)
+    assert out.placements == normed_lies
+    torch.testing.assert_close(out.full_tensor(), activation_formula(x, None))
 
 
 @SCENARIOS.add(

@@ -21,6 +21,8 @@ VALID = {
     normkit.gated_residual: {"x": X, "y": X},
     normkit.residual_norm: {"x": X, "y": X},
     normkit.norm_rope: {"x": X, "cos": TABLE, "sin": TABLE},
+    normkit.gated_activation: {"x": X, "gate": X},
+    normkit.gated_rms_norm: {"x": X, "gate": X},
     ops.row_norm: {"x": X},
     ops.row_norm_grad: {"grad": X, "x": X, "rstd": STATISTIC},
     ops.norm_rope_grad: {"grad": X, "cos": X, "sin": X},
@@ -86,6 +88,16 @@ REFUSALS = {
         ),
         ({"weight": ones(7)}, ValueError, "weight must be [8] to match normalized_shape, got [7]"),
         ({"eps": "small"}, TypeError, "eps must be a number, got str"),
+    ],
+    normkit.gated_activation: [
+        ({"gate": ones(2, 1, 8)}, ValueError, "gate must be [2, 3, 8] to match x, got [2, 1, 8]"),
+        ({"gate": X.long()}, TypeError, "gate must be"),
+        ({"x": ones(2, 7), "gate": None}, ValueError, "x must have an even last size to hold its gate too"),
+        ({"activation": "gelu"}, ValueError, "activation must be one of 'silu', 'gelu_tanh', 'sigmoid'"),
+    ],
+    normkit.gated_rms_norm: [
+        ({"gate": None}, TypeError, "gate must be a Tensor, got NoneType"),
+        ({"weight": ones(4)}, ValueError, "weight must be [8] to match x, got [4]"),
     ],
     normkit.gated_residual: [
         ({"y": None}, TypeError, "y must be a Tensor, got NoneType"),

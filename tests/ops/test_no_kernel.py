@@ -31,6 +31,9 @@ class Everything(nn.Module):
         y = self.ada(self.rms(self.layer(x)), scale)
         y = normkit.ada_layer_norm(y, scale, x, scale_offset=0.5)
         y = normkit.norm_rope(y, self.table[0], self.table[1], self.rms.weight, interleaved=False)
+        y = normkit.gated_activation(
+            torch.cat([x, normkit.gated_rms_norm(y, x, self.rms.weight)], -1), None, "gelu_tanh"
+        )
         y, total = normkit.residual_norm(x, y, scale, scale, eps=1e-2)
         return normkit.gated_residual(normkit.softmax(y), normkit.log_softmax(total, 1), scale)
 
@@ -42,6 +45,11 @@ class Everything(nn.Module):
             ada_formula(y, scale, None, *self.ada.parameters(), norm="rms"), scale, x, scale_offset=0.5
         )
         y = rope_formula(y, *self.table, self.rms.weight, interleaved=False)
+        y = (
+            functional.rms_norm(y, [8], self.rms.weight, 1e-6)
+            * functional.silu(x)
+            * functional.gelu(x, approximate="tanh")
+        )
         y, total = residual_formula(x, y, scale, scale, eps=1e-2)
         return gated_formula(y.softmax(-1), total.log_softmax(1), scale)
 

@@ -15,7 +15,16 @@ from normkit import aclnn
 from normkit.backend import BACKENDS
 from normkit.tools.cases.case import Sampler, judge, on_cpu_as
 from normkit.tools.cases.terms import largest_terms
-from support import DTYPES, ada_formula, assert_errors_pass, gated_formula, residual_formula, rope_formula
+from support import (
+    DTYPES,
+    activation_formula,
+    ada_formula,
+    assert_errors_pass,
+    gated_formula,
+    gated_rms_formula,
+    residual_formula,
+    rope_formula,
+)
 
 many_examples = settings(max_examples=2 * settings().max_examples)
 
@@ -130,6 +139,29 @@ def test_row_functions(data, shape, kind):
         lambda results, *t: residual_formula(*t, stored=results[1].detach(), **options),
         residual | rest,
         **for_terms,
+    )
+
+
+@many_examples
+@given(st.data(), shapes(5, 20_000), st.sampled_from(["apart", "halves", "rms"]))
+def test_gates(data, shape, kind):
+    operands = Operands(data, shape)
+    x, gate = operands.tensor(), operands.tensor()
+    options = {"activation": operands.choice("silu", "gelu_tanh", "sigmoid")}
+    function, formula, named = normkit.gated_activation, activation_formula, {"x": x, "gate": gate}
+    if kind == "halves":
+        named = {"x": operands.tensor((*shape[:-1], 2 * shape[-1])), "gate": None}
+        options["gate_first"] = operands.choice(True, False)
+    elif kind == "rms":
+        function, formula = normkit.gated_rms_norm, gated_rms_formula
+        named["weight"] = operands.maybe(shape[-1:])
+    rstd = rstd_of(x, "rms" if kind == "rms" else None, 1e-6)
+    check(
+        operands,
+        lambda *t: [function(*t, **options)],
+        lambda _, *t: [formula(*t, **options)],
+        named,
+        rstd=rstd,
     )
 
 

@@ -90,6 +90,24 @@ def norm_rope_call(rng, name):
     return Call([x, *tables, x, rstd, maybe(rng, rstd), weight], attrs, "RowGradTiling", rows_of(shape, axis))
 
 
+def gated_call(rng, name):
+    shape = random_shape(rng, 1 << rng.choice((16, 24, 36)), rng.randint(1, 5), MAX_ROW_WIDTH)
+    rows, gate = ((shape, rng.choice(DTYPES)) for _ in range(2))
+    kind, activation = rng.choice(["apart", "halves", "rms"]), rng.choice(["silu", "gelu_tanh", "sigmoid"])
+    operands = [((*shape[:-1], 2 * shape[-1]), rows[1]), None] if kind == "halves" else [rows, gate]
+    rstd, weight = (((*shape[:-1], 1), F32), maybe(rng, (shape[-1:], F32))) if kind == "rms" else (None, None)
+
+    def check(plan, tiling):
+        joined = kind == "apart" and math.prod(shape) < 1 << 31
+        rows_of(shape, 0 if joined else -1)(plan, tiling)
+
+    if name == "gated_norm":
+        return Call([*operands, weight], [1e-6, "rms" if rstd else "none", activation], "RowTiling", check)
+    return Call(
+        [rows, *operands, rstd, weight], [activation, True, random_mask(rng, 3)], "RowGradTiling", check
+    )
+
+
 def ada_call(rng, name):
     shape, _ = shape_where(rng, lambda shape, _: shape[-1] <= MAX_ROW_WIDTH, 2, ROW_BITS)
     *batch, tokens, width = shape
@@ -213,6 +231,8 @@ def loss_call(rng, name):
 def random_call(rng, name):
     if name.startswith("token_log_probs"):
         return loss_call(rng, name)
+    if name.startswith("gated_norm"):
+        return gated_call(rng, name)
     if name.startswith("sync_batch_norm"):
         calls = {"stats": gather_stats_call, "reduce": backward_reduce_call, "elemt": backward_elemt_call}
         return calls[name.rpartition("_")[2]](rng)

@@ -22,9 +22,7 @@ public:
     __aicore__ inline void Keep(const Tile& /*tile*/, bool /*stores*/, bool /*goesOn*/) const {}
 
     __aicore__ inline void Backward(const Tile& tile, const ColumnSums& /*sums*/) const {
-        bench_.lateOut.Acquire();
-        bench_.lateOut.Narrow(kGradX, bench_.Values(), tile);
-        bench_.lateOut.Send(tile);
+        bench_.lateOut.Put(kGradX, bench_.Values(), tile);
     }
 
 private:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from normkit.declarations.gated_norm import ACTIVATIONS
 from normkit.ops import checks
 from normkit.ops.rules import fits_into
 
@@ -122,6 +123,10 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
         checks.check_number("eps", given["eps"])
     if "norm" in given:
         checks.check_choice("norm", given["norm"], NORMS if kinds["norm"] is str else (*NORMS, None))
+    if "activation" in given:  # Its gate is not shared between rows.
+        checks.check_choice("activation", given["activation"], ACTIVATIONS)
+        checks.check_shape("gate", given["gate"], x.shape, "x")
+        return
     if "normalized_shape" in given:
         parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
         _check_normalized_shape(x, as_sizes(given["normalized_shape"]), parameters)

@@ -130,11 +130,14 @@ inline void RefreshStatistics(const Replay& replay, c10::SmallVectorImpl<c10::IV
             continue;
         }
         if (stack.empty()) {
-            for (const OperandDef& input : replay.call.op->inputs) {
-                const Call& gradient = backward.gradient;
-                stack.push_back(input.optional
-                                    ? c10::IValue()
-                                    : arguments[gradient.Position(gradient.op->inputs, input.name)]);
+            const auto& taken = backward.gradient.op->inputs;
+            const auto& inputs = replay.call.op->inputs;
+            const bool isOwnData =
+                backward.arguments[Call::Find(taken, inputs[0].name)].kind == Source::kInput;
+            for (const OperandDef& input : inputs) {
+                const size_t at = Call::Find(taken, input.name);
+                stack.push_back(at < taken.size() && (isOwnData || !input.optional) ? arguments[at]
+                                                                                    : c10::IValue());
             }
             AppendAttributes(replay.call, stack);
             // That key has the reference.

@@ -154,14 +154,17 @@ def _declared_backward(
 def _refresh_statistics(ctx: Any, operator: "Operator", sources: Scope, arguments: dict[str, Any]) -> None:
     """The saved statistics are constants, and a second derivative must see how they depend on the data.
 
-    They follow from the forward's required inputs, which the gradient operator takes under the same names.
+    They follow from those of the forward's inputs that the gradient operator takes under the same names. If
+    it takes an output as its data, the optional ones have had their effect on that.
     """
     stale = {
         name: s.name for name, s in sources.items() if isinstance(s, Operand) and s.name in ctx.constants
     }
     if stale:
+        inputs = operator.declaration.inputs
+        is_own_data = sources[inputs[0].name].name == inputs[0].name
         data, *others = (
-            None if each.optional else arguments[each.name] for each in operator.declaration.inputs
+            arguments.get(each.name) if is_own_data or not each.optional else None for each in inputs
         )
         if data is not None and checks.compute_dtype(map(arguments.get, stale)) is torch.float64:
             checks.check_storage(**{operator.names[0]: data})

@@ -77,6 +77,13 @@ def shared_along(x: Operand, axes: Sequence[int]) -> Shape:
     return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
 
+def gated(x: Operand, gate: Operand | None) -> Shape:
+    """That of x, or of half of it if its rows hold the gate too."""
+    if gate is None and not holds(x.shape[-1] % 2 == 0):
+        raise _refusal(x, "must have an even last size to hold its gate too")
+    return (*x.shape[:-1], x.shape[-1] // 2) if gate is None else x.shape
+
+
 def broadcast(first: Operand, second: Operand) -> Shape:
     try:
         return tuple(torch.broadcast_shapes(first.shape, second.shape))  # type: ignore[no-untyped-call]

@@ -6,6 +6,7 @@ import torch
 
 from normkit.declarations.ada_layer_norm import ADA_LAYER_NORM, ADA_LAYER_NORM_GRAD
 from normkit.declarations.form import gradient_of
+from normkit.declarations.gated_norm import GATED_NORM, GATED_NORM_GRAD
 from normkit.declarations.layer_norm import LAYER_NORM, LAYER_NORM_GRAD
 from normkit.declarations.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.declarations.row_norm import ROW_NORM, ROW_NORM_GRAD
@@ -135,6 +136,24 @@ def norm_rope_grad(
 ) -> Sharding:
     """The outputs are pd_x, pd_weight and pd_bias."""
     return shard(NORM_ROPE_GRAD, {**locals(), "bias_dtype": torch.float32})
+
+
+def gated_norm(
+    x: TensorSpec, gate: TensorSpec | None = None, weight: TensorSpec | None = None, norm: str = "rms"
+) -> Sharding:
+    """The outputs are out and rstd. With a gate of its own and no norm, x's last axis may stay split too."""
+    return shard(GATED_NORM, locals())
+
+
+def gated_norm_grad(
+    grad: TensorSpec,
+    x: TensorSpec,
+    gate: TensorSpec | None = None,
+    rstd: TensorSpec | None = None,
+    weight: TensorSpec | None = None,
+) -> Sharding:
+    """The outputs are pd_x, pd_gate and pd_weight."""
+    return shard(GATED_NORM_GRAD, locals())
 
 
 def softmax(x: TensorSpec, axis: int = -1) -> Sharding:

@@ -25,7 +25,7 @@ def check_each_step_is_right():
 
 def check_torch_npus_operators_compute_the_same_steps():
     with_peer = [case for case in STEPS if case.step.npu_peer]
-    assert {case.operator.name for case in with_peer} == {"row_norm", "norm_rope"}
+    assert {case.operator.name for case in with_peer} == {"row_norm", "norm_rope", "gated_norm"}
     for case in with_peer:
         args = small_arguments(case)
         ours, theirs = (function(*args).cpu() for function in (case.step.fused, case.step.npu_peer))

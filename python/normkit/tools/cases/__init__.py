@@ -14,6 +14,8 @@ _RUNS_AS = {
     "rms_norm": "row_norm/rms",
     "residual_norm": "row_norm/residual",
     "gated_residual": "row_norm/gated",
+    "gated_activation": "gated_norm/silu",
+    "gated_rms_norm": "gated_norm/rms",
     "cross_entropy": "token_log_probs/plain",
     "linear_log_probs": "token_log_probs",
     "softmax": "softmax_v2",
