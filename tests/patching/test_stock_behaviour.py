@@ -122,8 +122,8 @@ def test_a_pass_has_the_same_bits_with_and_without_gradients_or_a_cache():
     model(tokens, labels=tokens).loss.backward()
     model.eval().generate(tokens, max_new_tokens=3, use_cache=True)
     with torch.no_grad():
-        old = model(tokens, use_cache=True).logits
-    assert torch.equal(model.train()(tokens).logits, old)
+        old = model(tokens, torch.ones_like(tokens), use_cache=True).logits
+    assert torch.equal(model.train()(tokens, torch.ones_like(tokens)).logits, old)
 
 
 def halved_by_a_hook(self, x):
