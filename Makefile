@@ -42,6 +42,7 @@ mutation: for-tests  ## drop each sync of the kernels in turn; the simulator mus
 	$(BIN)/python tests/sim/mutate_syncs.py
 
 slow: for-tests  ## inputs of many gigabytes, the wide random sweeps and the long shell samples; needs 24 GiB
+	DS_BUILD_OPS=0 $(PIP_INSTALL) --constraint requirements-dev.txt deepspeed==0.20.4
 	$(PYTEST) -m slow --ignore tests/stress/test_install.py
 
 fresh-draws: for-tests  ## the property tests, with more examples and new seeds

@@ -337,7 +337,12 @@ def traced_frame(
         _replace(stack, decorators, "disable", _disable_cheaply)
         _replace(stack, codegen.PyCodegen, "load_import_from", _import_cheaply)
         if not hasattr(config, "allow_empty_graphs"):
-            _replace(stack, symbolic_convert.InstructionTranslator, "symbolic_locals_contain_module_class", lambda *_: True)
+            _replace(
+                stack,
+                symbolic_convert.InstructionTranslator,
+                "symbolic_locals_contain_module_class",
+                lambda *_: True,
+            )
         if any_size:
             _make_sizes_symbolic(stack)
         convert: Any = convert_frame.convert_frame_assert(backend, one_graph=False)

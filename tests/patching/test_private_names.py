@@ -73,5 +73,5 @@ for path in {names!r}:
     "names", [QUICK, pytest.param(FOUND_AT_IMPORT + USED_LATER, marks=pytest.mark.slow)], ids=["some", "all"]
 )
 def test_each_name_in_turn(names):
-    printed = run_python(SCRIPT.format(folder=str(Path(__file__).parent), names=names))
+    printed = run_python(SCRIPT.format(folder=str(Path(__file__).parent), names=names), timeout=1200)
     assert printed.splitlines() == [f"{name} 0" for name in names]

@@ -406,3 +406,14 @@ def test_a_rotary_table_that_is_trained_gets_its_gradient_and_the_same_bits_with
         return output, leaf.grad, model.blocks[0].norm.weight.grad
 
     torch.testing.assert_close(*both(forward, results))
+
+
+def test_the_shared_graphs_keep_no_model_and_no_input_alive():
+    model, x = model_of(lambda self, x: Cube.apply(self.linear(self.norm(x))) + x), rows()
+    report = normkit.patch(model)
+    model(x).sum().backward()
+    alive = [weakref.ref(kept) for kept in (model.blocks[0], model.blocks[0].linear.weight, x)]
+    del model, x
+    gc.collect()
+    assert report.fused
+    assert [reference() for reference in alive] == [None] * 3

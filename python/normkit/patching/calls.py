@@ -76,7 +76,7 @@ class TracedCalls:
                 kind = type(given).__name__
                 is_exported = isinstance(given, Proxy) or kind.startswith(("Fake", "Functional"))
                 return None if is_exported else self._fall_back(f"no kernel takes a {kind} on {given.device}")
-        if stock is nn.RMSNorm.forward and len(args) == 1 and has_kernel(args[0]):
+        if stock is nn.RMSNorm.forward and len(args) == 1 and is_ordinary(args[0]) and has_kernel(args[0]):
             shape: Any = module.normalized_shape
             return _DIRECT if "norm" not in skipped.kinds and args[0].shape[-len(shape) :] == shape else None
         if internals.is_dynamo_off():

@@ -82,7 +82,7 @@ def unpatch(model: nn.Module) -> None:
         if (forward := patched_forward(module)) is None:
             continue
         # A block around the part is still traced, and must leave the part out.
-        name = forward.name.removesuffix(path).rstrip(".")
+        name = forward.name.removesuffix(path).rstrip(".") if forward.name.endswith(path) else ""
         if name and forward.active and forward.scope not in told:
             told.add(forward.scope)
             # With a letter in brackets, a module that is called "norm" is not taken for that kind of site.
