@@ -1,5 +1,8 @@
 """Fused normalisation operators for Ascend NPUs, used from PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from normkit import _startup, nn, sharding  # noqa: F401 (_startup comes first, before anything imports torch)
 from normkit.backend import use_backend
 from normkit.functional.ada_layer_norm import ada_layer_norm
@@ -11,7 +14,9 @@ from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
 from normkit.functional.softmax import log_softmax, softmax
 from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
-from normkit.tools.simulation import simulate
+
+if TYPE_CHECKING:
+    from normkit.tools.simulation import simulate
 
 __version__ = "0.2.0"
 
@@ -38,3 +43,10 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """A training job imports none of the tools."""
+    if name != "simulate":
+        raise AttributeError(f"module 'normkit' has no attribute {name!r}")
+    return import_module("normkit.tools.simulation").simulate

@@ -86,7 +86,9 @@ def run(
 ) -> None:
     """Fill the outputs. The arguments are the operator's own, already checked, and may have any strides."""
     tensors = b"".join([_pack_tensor(tensor) for tensor in (*inputs, *outputs)])
-    if _Kernel(kernel_address(op_type))(tensors, _pack_attributes(op_type, attrs), torch.get_num_threads()):
+    if not (address := kernel_address(op_type)):
+        raise RuntimeError(f"{PATH} has no kernel for {op_type}, so it is out of date: install normkit again")
+    if _Kernel(address)(tensors, _pack_attributes(op_type, attrs), torch.get_num_threads()):
         raise MemoryError(f"normkit's CPU kernels have no memory for the buffers of {op_type}")
 
 
