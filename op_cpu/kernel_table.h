@@ -95,20 +95,35 @@ struct RotatePass {
 // In the order of the operators' choices.
 enum class Activation : uint8_t { kSilu, kGeluTanh, kSigmoid };
 
+// gelu_tanh(gate) = gate * sigmoid(gate * (kGeluLinear + kGeluCubic * gate^2))
+constexpr double kGeluLinear = 1.5957691216057308;
+constexpr double kGeluCubic = 0.044715 * kGeluLinear;
+
+struct ActivationEntry {
+    float value, slope;
+};
+
+// A 16-bit gate's activation is looked up by its bits. Float32 has no table.
+struct GateRows {
+    Rows rows;
+    Activation activation;
+    const ActivationEntry* table;
+};
+
 // to = from * activation(gate).
 template <class From>
 struct GatePass {
     From from;
-    Rows gate, to;
-    Activation activation;
+    GateRows gate;
+    Rows to;
 };
 
 // gated = dy * activation(gate), and gradGate = dy * x * the activation's slope. Either may be absent. After
 // a norm, x stands for x * rstd * weight, and `gated` is float32.
 struct GateGradPass {
-    Rows dy, x, gate, rstd, gated, gradGate;
+    GateRows gate;
+    Rows dy, x, rstd, gated, gradGate;
     const float* weight;
-    Activation activation;
 };
 
 // With d = (logits - maximum) / temperature: total = sum(exp(d)), and moment = sum(d * exp(d)).

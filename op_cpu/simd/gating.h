@@ -2,51 +2,12 @@
 // gate * s, where u is the gate, or for gelu_tanh gate * (c1 + c3 * gate^2).
 #pragma once
 
-#include "loss.h"
+#include <utility>
+
+#include "exponential.h"
 #include "norm.h"
 
 namespace normkit::NK_TARGET {
-
-// A row whose dtype is known only at run time. The branches are always predicted, and spare the compiler a
-// loop for each mix of dtypes.
-class AnyRow {
-public:
-    NK_INLINE AnyRow(const Rows& rows, int64_t row) : rows_(rows) { rows_.data += row * rows.pitchBytes; }
-
-    template <class Portion>
-    [[nodiscard]] NK_INLINE Step FetchAndRead(int64_t column, Portion part) const {
-        Step values;
-        Visit([&](const auto& row) NK_INLINE_LAMBDA {
-            row.Fetch(column, part);
-            values = row.Read(column, part);
-        });
-        return values;
-    }
-
-    template <class Portion>
-    NK_INLINE void Write(int64_t column, Step values, Portion part) const {
-        Visit([&](const auto& row) NK_INLINE_LAMBDA { row.Write(column, values, part); });
-    }
-
-private:
-    template <class Body>
-    NK_INLINE void Visit(Body body) const {
-        if (rows_.dtype == kNkBfloat16) {
-            body(Row<Bfloat16>(rows_, 0));
-        } else if (rows_.dtype == kNkFloat32) {
-            body(Row<float>(rows_, 0));
-        } else {
-            body(Row<Float16>(rows_, 0));
-        }
-    }
-
-    Rows rows_;
-};
-
-// b if either is NaN.
-NK_INLINE Floats Smaller(Floats a, Floats b) {
-    return a < b ? a : b;
-}
 
 struct Activated {
     Floats value, slope;
@@ -54,8 +15,8 @@ struct Activated {
 
 // A caller that leaves the slope unused does not pay for it.
 NK_INLINE Activated Activate(Floats gate, Activation activation) {
-    constexpr float kLinear = 1.59576912F;
-    constexpr float kCubic = 0.0713548163F;
+    constexpr auto kLinear = static_cast<float>(kGeluLinear);
+    constexpr auto kCubic = static_cast<float>(kGeluCubic);
     constexpr float kSaturatedSquare = 400;
     Floats exponent = gate * -kLog2OfE;
     Floats steepness = Floats{} + 1;
@@ -64,7 +25,6 @@ NK_INLINE Activated Activate(Floats gate, Activation activation) {
         exponent *= (square * kCubic) + kLinear;
         steepness = (square * (3 * kCubic)) + kLinear;
     }
-    // The powers of these two bounds are 0 and infinity.
     const Floats odds = PowerOfTwo(Smaller(Floats{} + 128, Larger(Floats{} - 127, exponent)));
     const Floats share = 1 / (odds + 1);
     const Floats rest = Smaller(Floats{} + FLT_MAX, odds) * share;  // 1 - share, unless share is 0
@@ -75,19 +35,75 @@ NK_INLINE Activated Activate(Floats gate, Activation activation) {
     return {value, share + (value * rest * steepness)};
 }
 
+// A load for each lane. On Zen 3 the gather instruction took 1.3 times as long.
+template <std::size_t... kLane>
+NK_INLINE Activated LookUp(const ActivationEntry* table, const uint16_t* gates,
+                           std::index_sequence<kLane...> /*lanes*/) {
+    return {Floats{table[gates[kLane]].value...}, Floats{table[gates[kLane]].slope...}};
+}
+
+// A row of gates, which is read as their activations. Its dtype is known only at run time: the branches are
+// always predicted, and spare the compiler a loop for each mix of dtypes.
+class GateRow {
+public:
+    struct Steps {
+        Step value, slope;
+    };
+
+    NK_INLINE GateRow(const GateRows& gates, int64_t row) : gates_(gates) {
+        gates_.rows.data += row * gates.rows.pitchBytes;
+    }
+
+    template <class Portion>
+    [[nodiscard]] NK_INLINE Steps FetchAndRead(int64_t column, Portion part) const {
+        Activated low;
+        Activated high;
+        if (gates_.table == nullptr) {
+            const Row<float> row(gates_.rows, 0);
+            row.Fetch(column, part);
+            const Step gates = row.Read(column, part);
+            low = Activate(gates.low, gates_.activation);
+            high = Activate(gates.high, gates_.activation);
+        } else {
+            Row<uint16_t>(gates_.rows, 0).Fetch(column, part);
+            const uint16_t* gates = reinterpret_cast<const uint16_t*>(gates_.rows.data) + column;
+            uint16_t padded[kStep] = {};
+            if constexpr (std::is_same_v<Portion, Part>) {
+                __builtin_memcpy(padded, gates, part.count * sizeof(uint16_t));
+                gates = padded;
+            }
+            constexpr std::make_index_sequence<kLanes> kAll;
+            low = LookUp(gates_.table, gates, kAll);
+            high = LookUp(gates_.table, gates + kLanes, kAll);
+        }
+        return {{low.value, high.value}, {low.slope, high.slope}};
+    }
+
+private:
+    GateRows gates_;
+};
+
+template <class Portion>
+NK_INLINE void WriteAnyDtype(const Rows& rows, int64_t row, int64_t column, Step values, Portion part) {
+    if (rows.dtype == kNkBfloat16) {
+        Row<Bfloat16>(rows, row).Write(column, values, part);
+    } else if (rows.dtype == kNkFloat32) {
+        Row<float>(rows, row).Write(column, values, part);
+    } else {
+        Row<Float16>(rows, row).Write(column, values, part);
+    }
+}
+
 template <class From, class X>
 void Gate(const GatePass<typename From::Source>& shared, Extent extent) {
     const auto pass = shared;  // A copy that no store can alias stays in registers.
     for (int64_t row = 0; row < extent.rows; ++row) {
         const From from(pass.from, row, extent.width);
-        const AnyRow gate(pass.gate, row);
+        const GateRow gate(pass.gate, row);
         const Row<X> to(pass.to, row);
         ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
             from.Fetch(column, part);
-            const Step gates = gate.FetchAndRead(column, part);
-            const Step activated{Activate(gates.low, pass.activation).value,
-                                 Activate(gates.high, pass.activation).value};
-            to.Write(column, from.Read(column, part) * activated, part);
+            to.Write(column, from.Read(column, part) * gate.FetchAndRead(column, part).value, part);
         });
     }
 }
@@ -98,18 +114,15 @@ void GateGrad(const GateGradPass& shared, Extent extent) {
     for (int64_t row = 0; row < extent.rows; ++row) {
         const Row<X> dy(pass.dy, row);
         const Row<X> x(pass.x, row);
-        const AnyRow gate(pass.gate, row);
-        const AnyRow gradGate(pass.gradGate, row);
+        const GateRow gate(pass.gate, row);
         const Row<std::conditional_t<kNormalised, float, X>> gated(pass.gated, row);
         const float rstd = kNormalised ? StatisticOf(pass.rstd, row) : 1;
         ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
             dy.Fetch(column, part);
             const Step grad = dy.Read(column, part);
-            const Step gates = gate.FetchAndRead(column, part);
-            const Activated low = Activate(gates.low, pass.activation);
-            const Activated high = Activate(gates.high, pass.activation);
+            const GateRow::Steps activated = gate.FetchAndRead(column, part);
             if (pass.gated.data != nullptr) {
-                gated.Write(column, grad * Step{low.value, high.value}, part);
+                gated.Write(column, grad * activated.value, part);
             }
             if (pass.gradGate.data != nullptr) {
                 Step values = x.Read(column, part);
@@ -118,7 +131,7 @@ void GateGrad(const GateGradPass& shared, Extent extent) {
                 } else {
                     x.Fetch(column, part);
                 }
-                gradGate.Write(column, grad * values * Step{low.slope, high.slope}, part);
+                WriteAnyDtype(pass.gradGate, row, column, grad * values * activated.slope, part);
             }
         });
     }

@@ -1,42 +1,16 @@
 // The loss's passes over a slice of one token's logits. They work in powers of two, which saves a product.
 #pragma once
 
+#include "exponential.h"
 #include "row.h"
 
 namespace normkit::NK_TARGET {
-
-constexpr float kLog2OfE = 1.44269504F;
-constexpr float kLnOf2 = 0.693147181F;
-
-// b if either is NaN, as one x86 instruction gives it.
-NK_INLINE Floats Larger(Floats a, Floats b) {
-    return a > b ? a : b;
-}
 
 // log2(exp(d)). It is at least -127, whose power is 0 below, so that -inf gives no NaN in a product.
 NK_INLINE Step Exponents(Step logits, float maximum, float inverseTemperature) {
     const Step exponents = (logits - maximum) * (inverseTemperature * kLog2OfE);
     const Floats least = Floats{} - 127.0F;
     return {Larger(least, exponents.low), Larger(least, exponents.high)};
-}
-
-// For exponents from -127 to 0. The polynomial is a minimax fit on [-0.5, 0.5] that is exact at 0, and its
-// relative error is below 1e-7.
-NK_INLINE Floats PowerOfTwo(Floats exponent) {
-    // The sum rounds to an integer, whose low bits are the result's biased exponent.
-    constexpr float kRounder = 0x1.8p23F + 127;
-    const Floats rounded = exponent + kRounder;
-    const Floats rest = exponent - (rounded - kRounder);
-    Floats power = (rest * 1.32647272e-3F) + 9.67151265e-3F;
-    power = (power * rest) + 5.55073374e-2F;
-    power = (power * rest) + 2.40222421e-1F;
-    power = (power * rest) + 6.93146978e-1F;
-    power = (power * rest) + 1.0F;
-    return power * BitCast<Floats>(BitCast<Bits>(rounded) << 23);
-}
-
-NK_INLINE Step PowerOfTwo(Step exponents) {
-    return {PowerOfTwo(exponents.low), PowerOfTwo(exponents.high)};
 }
 
 template <class T>

@@ -1,11 +1,42 @@
 // out = the rows * activation(gate), and its gradient.
 #pragma once
 
+#include <cmath>
+#include <mutex>
 #include <optional>
 
 #include "../part.h"
 
 namespace normkit {
+
+// An entry for each value of a 16-bit dtype, made at its first use. With AVX2 or less, working the
+// exponential out for each element takes twice as long as the memory does.
+inline const ActivationEntry* TableOf(const KernelTable& kernels, int32_t dtype, Activation activation) {
+    constexpr int64_t kEntries = 1 << 16;
+    constexpr int kActivations = 3;
+    static ActivationEntry tables[2][kActivations][kEntries];
+    static std::once_flag made[2][kActivations];
+    if (dtype == kNkFloat32) {
+        return nullptr;
+    }
+    ActivationEntry* table = tables[dtype - kNkFloat16][static_cast<int>(activation)];
+    std::call_once(made[dtype - kNkFloat16][static_cast<int>(activation)], [&] {
+        const bool isGelu = activation == Activation::kGeluTanh;
+        for (int64_t index = 0; index < kEntries; ++index) {
+            auto bits = static_cast<uint16_t>(index);
+            const double gate =
+                kernels.readOne[dtype]({reinterpret_cast<char*>(&bits), 0, 0, dtype, false}, 0);
+            const double cubic = isGelu ? kGeluCubic * gate * gate : 0;
+            const double linear = isGelu ? kGeluLinear : 1;
+            const double share = 1 / (1 + std::exp(-gate * (linear + cubic)));
+            const double ofShare = share / (1 + std::exp(gate * (linear + cubic))) * (linear + (3 * cubic));
+            const bool isSigmoid = activation == Activation::kSigmoid;
+            table[index] = {static_cast<float>(isSigmoid ? share : gate * share),
+                            static_cast<float>(isSigmoid ? ofShare : share + (gate * ofShare))};
+        }
+    });
+    return table;
+}
 
 struct Gating {
     Operand gate, out;
@@ -18,7 +49,8 @@ struct Gating {
 
     class Worker {
     public:
-        Worker(Part& part, const Gating& step, bool /*last*/) : part_(part), step_(step) {}
+        Worker(Part& part, const Gating& step, bool /*last*/)
+            : part_(part), step_(step), table_(TableOf(part.kernels, step.gate.dtype, step.activation)) {}
 
         void Apply(const Tile& tile, const Rows& from) { Run(part_.kernels.gate, tile, from); }
         void Apply(const Tile& tile, const NormalisedRows& from) {
@@ -28,12 +60,14 @@ struct Gating {
     private:
         template <class From>
         void Run(const Pass<GatePass<From>>* byDtype, const Tile& tile, const From& from) {
-            byDtype[step_.out.dtype]({from, tile.Of(step_.gate), tile.Of(step_.out), step_.activation},
-                                     part_.ExtentOf(tile.rows));
+            byDtype[step_.out.dtype](
+                {from, {tile.Of(step_.gate), step_.activation, table_}, tile.Of(step_.out)},
+                part_.ExtentOf(tile.rows));
         }
 
         Part& part_;
         const Gating& step_;
+        const ActivationEntry* table_;
     };
 };
 
@@ -45,13 +79,18 @@ struct GatingGrad {
     void Declare(RowGrid& grid) {
         grid.Add(Use::kFactor, {&weight});
         grid.Add(Use::kInput, {&x, &gate, &rstd});
-        grid.Add(Use::kOutput, {&gradX, &gradGate});
+        // Streaming two outputs in turns, half a cache line at a time, took three times as long on Zen 3.
+        grid.Add(gate.dtype == kNkFloat32 && x.dtype == kNkFloat32 ? Use::kOutput : Use::kCachedOutput,
+                 {&gradX, &gradGate});
     }
 
     class Worker {
     public:
         Worker(Part& part, const GatingGrad& step, bool last)
-            : part_(part), step_(step), handedOn_(last ? Rows{} : part.Scratch(kNkFloat32)) {
+            : part_(part),
+              step_(step),
+              table_(TableOf(part.kernels, step.gate.dtype, step.activation)),
+              handedOn_(last ? Rows{} : part.Scratch(kNkFloat32)) {
             if (step.rstd) {
                 weight_.emplace(part, step.weight, step.weight ? 0 : 1);
             }
@@ -62,9 +101,13 @@ struct GatingGrad {
                 weight_->MoveTo(tile);
             }
             part_.kernels.gateGrad[dy.dtype][step_.rstd ? 1 : 0](
-                {dy, tile.Of(step_.x), tile.Of(step_.gate), tile.Of(step_.rstd),
-                 step_.rstd ? handedOn_ : tile.Of(step_.gradX), tile.Of(step_.gradGate),
-                 weight_ ? weight_->Values() : nullptr, step_.activation},
+                {{tile.Of(step_.gate), step_.activation, table_},
+                 dy,
+                 tile.Of(step_.x),
+                 tile.Of(step_.rstd),
+                 step_.rstd ? handedOn_ : tile.Of(step_.gradX),
+                 tile.Of(step_.gradGate),
+                 weight_ ? weight_->Values() : nullptr},
                 part_.ExtentOf(tile.rows));
             return handedOn_;
         }
@@ -72,6 +115,7 @@ struct GatingGrad {
     private:
         Part& part_;
         const GatingGrad& step_;
+        const ActivationEntry* table_;
         Rows handedOn_;
         std::optional<Factor> weight_;
     };
