@@ -60,13 +60,16 @@ def test_each_replacement_gives_what_torch_npus_operator_does():
         npu_add_rms_norm=lambda x, y, gamma: (rms(x + y, gamma)[0], x + y),
         npu_add_layer_norm=add_layer_norm,
         npu_rotary_mul=FORMULAS["npu_rotary_mul"],
+        npu_swiglu=FORMULAS["npu_swiglu"],
+        torch=torch,
     )
     # x and y are so small that a wrong epsilon shows.
     x, y = 1e-3 * torch.randn(2, 2, 5, 3, 16)
     (gamma, beta), (cos, sin) = torch.randn(2, 16), torch.randn(2, 1, 5, 1, 16)
     names = {"x": x, "y": y, "gamma": gamma, "beta": beta, "cos": cos, "sin": sin}
+    names |= {"gate": torch.randn_like(x), "up": torch.randn_like(x)}
     rows = re.findall(r"^\| `(npu_[^`]+)` \| `([^`]+)`", text_of(DOCS / "from-torch-npu.md"), re.MULTILINE)
-    assert len(rows) == 7
+    assert len(rows) == 10
     for theirs, ours in rows:
         torch.testing.assert_close(eval(ours, vars(normkit) | names), eval(theirs, vars(stock) | names))
 
