@@ -330,7 +330,7 @@ def traced_frame(
     with convert_frame.compile_lock, ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        _hide_from_dispatch_modes(stack)
         stack.enter_context(config.patch({key: on for key, on in settings.items() if hasattr(config, key)}))
         _add_cuts(stack, is_cut)
         _leave_the_device_off(stack)
@@ -361,6 +361,18 @@ def _replace(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]
     stack.enter_context(
         mock.patch.object(owner, name, lambda *args, **named: around(original, *args, **named))
     )
+
+
+def _hide_from_dispatch_modes(stack: ExitStack) -> None:
+    """Until the guards are made. Those note whether a mode is on, and would else fail in every call."""
+    hidden = stack.enter_context(ExitStack())
+    hidden.enter_context(torch.utils._python_dispatch._disable_current_modes())
+
+    def with_the_modes(original: Any, *args: Any, **named: Any) -> None:
+        hidden.close()
+        original(*args, **named)
+
+    _replace(stack, torch._dynamo.guards.CheckFunctionManager, "__init__", with_the_modes)
 
 
 call_size, call_stride, call_storage_offset = Tensor.size, Tensor.stride, Tensor.storage_offset

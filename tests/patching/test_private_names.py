@@ -18,6 +18,7 @@ USED_LATER = [
     "_dynamo.convert_frame.convert_frame_assert",
     "_dynamo.eval_frame._stance",
     "_dynamo.exc.Unsupported",
+    "_dynamo.guards.CheckFunctionManager",
     "_dynamo.hooks.Hooks",
     "_dynamo.side_effects.SideEffects",
     "_dynamo.symbolic_convert.InstructionTranslator",
@@ -48,7 +49,6 @@ sys.path.append({folder!r})
 warnings.simplefilter("ignore")
 
 def works():
-    import normkit
     from small_models import Model, gradients
     stock, model = Model(depth=1), Model(depth=1)
     normkit.patch(model)
@@ -61,8 +61,12 @@ for path in {names!r}:
     if not (child := os.fork()):
         owner, _, name = path.rpartition(".")
         owner = operator.attrgetter(owner)(torch) if owner else torch
-        if torch.__version__ >= "2.13" or hasattr(owner, name):
+        lost = getattr(owner, name, None)
+        if torch.__version__ >= "2.13" or lost is not None:
             delattr(owner, name)
+        import normkit
+        if path in {at_import!r}:  # PyTorch needs some of them itself. This is as if it had renamed them.
+            setattr(owner, name, lost)
         works()
         os._exit(0)
     print(path, os.waitpid(child, 0)[1], flush=True)
@@ -73,5 +77,7 @@ for path in {names!r}:
     "names", [QUICK, pytest.param(FOUND_AT_IMPORT + USED_LATER, marks=pytest.mark.slow)], ids=["some", "all"]
 )
 def test_each_name_in_turn(names):
-    printed = run_python(SCRIPT.format(folder=str(Path(__file__).parent), names=names), timeout=1200)
+    printed = run_python(
+        SCRIPT.format(folder=str(Path(__file__).parent), names=names, at_import=FOUND_AT_IMPORT), timeout=1200
+    )
     assert printed.splitlines() == [f"{name} 0" for name in names]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from functools import partial
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from comparison import assert_same_in_float32, layout, step
 from small_models import Block, Model, gradients, inputs, model_of
 from tiny_models import FAMILIES, QWEN3, enable_checkpointing
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import normkit
 from normkit.patching.graph import fusion
@@ -295,3 +297,15 @@ def test_the_residuals_of_whispers_encoder_are_named():
     expected, report = encoder(audio)[0], normkit.patch(encoder)
     torch.testing.assert_close(encoder(audio)[0], expected)
     assert "transposed in memory" in report.skipped["layers.0/residual"]
+
+
+def test_selective_checkpointing_whose_dispatch_modes_cost_no_more_graphs_after_the_first_step():
+    model, counts = Model(), []
+    expected, report = gradients(model), normkit.patch(model)
+    keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    for block in model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=keep_products)
+    for _ in range(3):
+        torch.testing.assert_close(gradients(model), expected)
+        counts.append(graphs_made())
+    assert (counts[0], len(report.fused), report.skipped) == (counts[2], 6, {})
