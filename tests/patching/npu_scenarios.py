@@ -13,6 +13,7 @@ import torch
 import torch_npu
 from comparison import assert_as_accurate, assert_same_in_float32, backpropagate, step
 from small_models import Block
+from swapped_by_hand import swapped_qwen3
 from tiny_models import DIFFUSERS, FAMILIES, QWEN3, predict
 from torch_npu.utils import _step
 
@@ -97,7 +98,7 @@ def check_torch_npus_wrapper_of_module_calls_leaves_the_sites_fused():
     report = normkit.patch(model)
     with mock.patch.object(torch.nn.Module, "__call__", _step._custom_call), normkit.simulate() as run:
         predict(model, family.inputs(device="npu"))
-    assert launched(run) == {"NkRowNorm": len(report.fused)}
+    assert launched(run).total() == len(report.fused)
     assert sum("scale" in kind for kind in report.fused.values()) == family.modulations
 
 
@@ -215,3 +216,32 @@ def check_the_pass_replaces_npu_rms_norm_and_npu_rotary_mul():
         outputs = [output.cpu() for output in compiled(*inputs)]
     torch.testing.assert_close(outputs, [output.cpu() for output in function(*inputs)])
     assert launched(run) == {"NkNormRope": 2}
+
+
+def check_a_model_that_was_swapped_by_hand_ends_as_well_fused():
+    def patched_step():
+        model = QWEN3.model().to("npu")
+        report = normkit.patch(model)
+        with normkit.simulate() as run:
+            results = on_cpu(step(model, QWEN3.inputs(device="npu")))
+        return results, (report.fused, report.skipped, launched(run))
+
+    stock, sites = patched_step()
+    with swapped_qwen3():
+        swapped, swapped_sites = patched_step()
+    assert_same_in_float32(swapped, stock)
+    assert swapped_sites == sites, (swapped_sites, sites)
+    assert sites[2]["NkGatedNormGrad"] == 2
+
+
+def check_the_pass_takes_npu_swiglu_of_the_last_axis_only():
+    def function(x):
+        return torch_npu.npu_swiglu(x), torch_npu.npu_swiglu(x, 0)
+
+    x = torch.randn(4, 8).npu()
+    with normkit.simulate() as run:
+        outputs = [
+            output.cpu() for output in torch.compile(function, backend=normkit.compile_backend("eager"))(x)
+        ]
+    torch.testing.assert_close(outputs, [output.cpu() for output in function(x)])
+    assert launched(run) == {"NkGatedNorm": 1}

@@ -57,5 +57,5 @@ def test_example(name):
     test = doctest.DocTestParser().get_doctest(
         PATTERNS[name].__doc__, {**names, "__name__": __name__}, name, None, 0
     )
-    failed, attempted = doctest.DocTestRunner(verbose=False).run(test, out=pytest.fail)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(test, out=pytest.fail, clear_globs=False)
     assert attempted > failed == 0

@@ -1,5 +1,7 @@
 """The graph pass on each spelling of a rotary embedding, alone and after a norm."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -162,7 +164,31 @@ def used_in_float64(x, weight, cos, sin):
     return complex_numbers(x.double(), cos, sin, torch.float64)
 
 
+def leading_channels(x, weight, cos, sin, rest=slice(4, None)):
+    normed = rms(x, 1 + weight[:WIDTH]).transpose(1, 2)
+    return torch.cat([turned_halves(normed[..., :4], cos[:, 0, :4], sin[:, 0, :4]), normed[..., rest]], -1)
+
+
+def neighbours_to_halves(x, weight, cos, sin):
+    a, b, cos, sin = x[..., 0::2], x[..., 1::2], cos[..., :4], sin[..., :4]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def added_in_place(x, weight, cos, sin, sign=-1):
+    heads = rms(x.flatten(2), weight).reshape(x.shape).swapaxes(1, 2)
+    parts, cos, sin = heads.reshape(*heads.shape[:-1], 2, -1).float(), cos[..., :4], sin[..., :4]
+    out = parts * cos
+    first, second = out[..., :1, :], out[..., 1:, :]
+    first.addcmul_(-sin if sign < 0 else sin, parts[..., 1:, :])
+    second.addcmul_(sin, parts[..., :1, :])
+    return out.reshape(*out.shape[:-2], -1).swapaxes(1, 2).flatten(2).to(x.dtype)
+
+
 ROTATIONS = {
+    "leading channels": (leading_channels, ["rms"]),
+    "joined with other channels": (partial(leading_channels, rest=slice(4)), ["no rotary", "none"]),
+    "neighbours to halves": (neighbours_to_halves, ["none"]),
+    "added in place": (added_in_place, ["rms across heads"]),
     "alone": (lambda x, _, *tables: stacked(x, *tables), ["none"]),
     "layer norm": (lambda x, w, *t: stacked(F.layer_norm(x, [WIDTH], w[:WIDTH], w[-WIDTH:]), *t), ["layer"]),
     "joined streams": (joined_streams, ["rms", "rms"]),
@@ -173,6 +199,7 @@ ROTATIONS = {
     "assigned into the norm": (assigned_into_the_norm, ["none"]),
 }
 LOOK_ALIKES = [
+    partial(added_in_place, sign=1),
     *(mixed_pairings, turned_backwards, another_tensor_turned, table_changed_midway, used_in_float64),
     lambda x, weight, cos, sin: turned_halves(x, cos * weight[:WIDTH], sin),
     lambda x, weight, cos, sin: turned_halves(x, cos[..., :1], sin[..., :1]),
@@ -192,6 +219,14 @@ def test_look_alikes_are_not_rotated_by_the_kernel(function, calls):
     assert not [call for call in calls if "cos" in call]
 
 
+def test_a_rotation_that_is_rounded_after_some_views_is_written_in_bfloat16(calls):
+    output, expected = (
+        run(*operands(dtype=torch.bfloat16)) for run in (fused(added_in_place), added_in_place)
+    )
+    torch.testing.assert_close(output, expected, rtol=0.02, atol=0.05)
+    assert [call["x"].dtype for call in calls] == [torch.bfloat16]
+
+
 def test_a_row_wider_than_a_head_is_split_into_heads(calls):
     def function(x, weight, cos, sin):
         cos, sin = (table.expand(-1, HEADS, -1).flatten(1) for table in (cos, sin))
@@ -200,7 +235,9 @@ def test_a_row_wider_than_a_head_is_split_into_heads(calls):
     assert_fuses(function, calls, ["rms across heads"], width=512)
 
 
-@pytest.mark.parametrize("function", [joined_streams, heads_first, across_heads])
+@pytest.mark.parametrize(
+    "function", [joined_streams, heads_first, across_heads, leading_channels, added_in_place]
+)
 def test_one_graph_serves_every_length(function, calls):
     graphs = []
     backend = normkit.compile_backend(lambda graph, inputs: graphs.append(graph) or graph.forward)

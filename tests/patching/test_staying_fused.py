@@ -139,12 +139,13 @@ def test_unpatch_of_a_part_leaves_it_out_of_the_block_around_it(calls):
     ]
 
 
+GATE = "x * silu(gate)"
 SKIPS = {
-    "rotary": {"norm(x)": 7, "norm(x + y)": 2},
-    "norm": {"rotary(x)": 4},
-    "residual": {"rotary(norm(x))": 4, "norm(x)": 5},
-    "model.layers.1": {"rotary(norm(x))": 2, "norm(x)": 2, "norm(x + y)": 1},
-    "*.k_norm,model.norm,residual": {"rotary(x)": 4, "norm(x)": 6},
+    "rotary": {"norm(x)": 7, "norm(x + y)": 2, GATE: 2},
+    "norm": {"rotary(x)": 4, GATE: 2},
+    "residual": {"rotary(norm(x))": 4, "norm(x)": 5, GATE: 2},
+    "model.layers.1": {"rotary(norm(x))": 2, "norm(x)": 2, "norm(x + y)": 1, GATE: 1},
+    "*.k_norm,model.norm,residual,gate": {"rotary(x)": 4, "norm(x)": 6},
 }
 
 
@@ -156,7 +157,8 @@ def test_skipping_kinds_and_modules(skip, way, monkeypatch, calls):
     monkeypatch.setenv("NORMKIT_DISABLE", skip if way == "setting" else "")
     report = normkit.patch(model, skip=skip.split(",") if way == "argument" else (), strict=True)
     assert_same_in_float32(step(model, QWEN3.inputs()), stock)
-    assert (report.kinds, report.skipped, len(calls)) == (SKIPS[skip], {}, sum(SKIPS[skip].values()))
+    assert (report.kinds, report.skipped) == (SKIPS[skip], {})
+    assert len(calls) == len(report.fused) - report.kinds[GATE]
 
 
 def test_disabling_everything_gives_the_stock_bits(monkeypatch, calls):

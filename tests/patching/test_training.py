@@ -65,7 +65,7 @@ def test_smollm2_writes_the_same_text_and_learns_the_same(calls):
         report = normkit.patch(model, strict=True) if patched else None
         original = copy.deepcopy(model.state_dict())
         losses = loss_curve(model.train(), lambda model: model(lesson, labels=lesson).loss, 3, 1e-5)
-        assert report is None or (len(report.fused) == 122 and not report.skipped), report
+        assert report is None or (len(report.fused) == 152 and not report.skipped), report
         model.load_state_dict(original)
         return losses, tokenizer.decode(
             model.eval().generate(**prompt, max_new_tokens=16, do_sample=False)[0]
@@ -105,7 +105,7 @@ def run_script(monkeypatch, capsys):
 
 def test_the_lora_example_learns(run_script):
     printed = run_script("examples/lora_finetune.py", "--steps=20")
-    assert "normkit: 29 sites fused, 0 skipped" in printed
+    assert "normkit: 45 sites fused, 0 skipped" in printed
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < 0.9 * losses[0]
 
@@ -113,17 +113,34 @@ def test_the_lora_example_learns(run_script):
 def test_the_traffic_benchmark_runs_and_each_form_moves_fewer_bytes(run_script, tmp_path):
     options = "--blocks", "Qwen3", "--tokens=64", f"--plot={tmp_path / 'plot.svg'}"
     printed = run_script("benchmarks/diffusers_blocks.py", *options)
-    stock, eager, traced = (int(share) for share in re.findall(r"(\d+)%", printed))
-    assert stock == 0 < eager < traced
+    stock, by_hand, norms_only, traced = map(int, re.search(r"MB moved(.*)", printed)[1].split())
+    assert stock > norms_only > by_hand > traced
     assert "patch(model)" in (tmp_path / "plot.svg").read_text()
 
 
 def test_the_coverage_script_tells_a_covered_class_from_one_with_a_site_left(run_script):
     printed = run_script(
-        "benchmarks/patch_coverage.py", "--classes", "DiTTransformer2DModel", "LatteTransformer3DModel"
+        "benchmarks/patch_coverage.py", "--classes", "T5FilmDecoder", "DiTTransformer2DModel"
     )
-    assert re.search(r"DiTTransformer2DModel +covered", printed)
-    assert re.search(r"LatteTransformer3DModel +partly +\d+ +1 modulations", printed)
+    assert re.search(r"T5FilmDecoder +covered", printed)
+    assert re.search(r"DiTTransformer2DModel +partly +\d+ +1 modulations", printed)
+
+
+def test_the_coverage_script_sees_the_gates_and_rotations_of_a_language_model(run_script, monkeypatch):
+    printed = run_script("benchmarks/patch_coverage.py", "--families", "glm4", "qwen3_moe")
+    assert "2 built, 2 covered" in printed
+    monkeypatch.setenv("NORMKIT_DISABLE", "gate,rotary")
+    printed = run_script("benchmarks/patch_coverage.py", "--families", "glm4")
+    assert re.search(r"glm4 +partly +\d+ +4 products with a rotary table; 1 gates", printed)
+
+
+@pytest.mark.slow
+def test_the_named_language_models_are_covered_and_a_whole_step_is_modelled(run_script):
+    families = "qwen3_5_text", "qwen3_vl", "deepseek_v3", "gemma3_text"
+    assert "4 built, 4 covered" in run_script("benchmarks/patch_coverage.py", "--families", *families)
+    printed = run_script("benchmarks/diffusers_blocks.py", "--step", "--blocks", "Wan + LoRA")
+    stock, by_hand, _, traced = map(float, re.search(r"modelled s(.*)", printed)[1].split())
+    assert stock > by_hand > traced
 
 
 @pytest.mark.slow

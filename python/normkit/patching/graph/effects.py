@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import Any
 
 from torch.fx import Node, map_arg
@@ -48,6 +49,10 @@ def written_by(node: Node) -> list[Node]:
 def is_statement(node: Node) -> bool:
     """Whether the node is there for its effect on some global state, as those of a ``with`` block are."""
     return node.op == "call_function" and traced_value(node) is None and not written_by(node)
+
+
+def statements_between(first: Node, last: Node) -> list[Node]:
+    return list(filter(is_statement, takewhile(lambda node: node is not last, _from(first))))
 
 
 def _switches_a_mode(node: Node) -> bool:

@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from normkit._torch_internals import is_erased
 from normkit.patching.graph import (
     canonical,
+    gates,
+    lora,
     loss,
     modulation,
     norm_and_rotary,
@@ -24,7 +26,7 @@ from normkit.patching.graph import (
 from normkit.patching.graph.lowering import Caution, is_lone_layer_norm, lower
 from normkit.patching.graph.rewrite import FUSED, REFUSAL, modules_of
 from normkit.patching.graph.skipping import EVERY_KIND
-from normkit.patching.graph.steps import STEPS, expression, has_any, total_step
+from normkit.patching.graph.steps import KIND_OF, STEPS, expression, has_any, total_step
 
 Pattern = Callable[[Node], None]
 """Looks at one node, and rewrites the graph if that node is the one that the pattern starts from."""
@@ -33,12 +35,16 @@ SkippedAt = Callable[[Node], frozenset[str]]
 
 # A rotation is made of products and sums, so it must be found before they are taken for anything else.
 SWEEPS: list[tuple[str, list[Pattern]]] = [
+    ("lora", [lora.product]),
     ("norm", [norms.norm_call, norms.norm_operator, norms.written_out_norm]),
     ("norm", [norms.after_norm]),
     ("rotary", [rotary.turned_copy, rotary.joined_halves, rotary.assigned_halves]),
-    ("rotary", [rotary.complex_product, rotary.matrix_product, rotary.npu_rotary_mul]),
+    ("rotary", [rotary.complex_product, rotary.matrix_product, rotary.added_in_place, rotary.npu_rotary_mul]),
+    ("rotary", [rotary.leading_channels, rotary.rounded_later]),
     ("rotary", [norm_and_rotary.across_cat]),
     ("rotary", [norm_and_rotary.after_norm]),
+    ("gate", [gates.product, gates.npu_swiglu]),
+    ("gate", [gates.after_norm]),
     ("modulation", [modulation.scale, modulation.shift, norms.after_norm]),
     ("norm", [modulation.offset]),
     ("loss", [loss.cross_entropy_call, loss.gathered]),
@@ -85,7 +91,7 @@ def _sweep(graph: Graph, patterns: list[Pattern], is_open: Callable[[Node], bool
 def _findings(graph: Graph, skipped_at: SkippedAt) -> Iterator[Finding]:
     for node in graph.nodes:
         if node.target in STEPS and node.target is not total_step:
-            what = "norm" if has_any(node, "norm") else "residual" if has_any(node, "y") else "rotary"
+            what = "norm" if has_any(node, "norm") else KIND_OF[node.target]
             yield Finding(modules_of(node), what, None if is_lone_layer_norm(node) else expression(node))
         if FUSED in node.meta:
             yield Finding(modules_of(node), *node.meta[FUSED])

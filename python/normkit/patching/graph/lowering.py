@@ -4,7 +4,7 @@ Only torch's own functions and registered operators go into the graph: AOTAutogr
 """
 
 from functools import cmp_to_key
-from operator import getitem
+from operator import getitem, mul
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,18 @@ from torch.fx import GraphModule, Node
 from normkit._torch_internals import set_traced_value, surely, traced_tensor, traced_value
 from normkit.patching.graph.effects import is_changed_from, is_exposed, narrowest
 from normkit.patching.graph.nodes import same_memory, same_strides
-from normkit.patching.graph.rewrite import Rewrite
+from normkit.patching.graph.rewrite import Rewrite, erase
 from normkit.patching.graph.rotary import head_width
-from normkit.patching.graph.steps import has_any, is_step, norm_step, residual_step, rotary_step, total_step
+from normkit.patching.graph.steps import (
+    gate_step,
+    has_any,
+    is_step,
+    norm_step,
+    product_step,
+    residual_step,
+    rotary_step,
+    total_step,
+)
 from normkit.patching.operands import is_kept_anyway
 
 EXPOSED = "normkit_exposed"
@@ -47,6 +56,10 @@ def is_lone_layer_norm(step: Node) -> bool:
 def lower(step: Node, caution: Caution) -> None:
     if is_step(step, rotary_step):
         _lower_rotary(step, caution)
+    elif is_step(step, gate_step):
+        _lower_gate(step, caution)
+    elif is_step(step, product_step):
+        _lower_product(step, caution)
     elif is_step(step, norm_step) and is_lone_layer_norm(step):
         operands = map(step.kwargs.get, ("x", "stock_shape", "weight", "bias", "eps"))
         step.target, step.args, step.kwargs = torch.nn.functional.layer_norm, tuple(operands), {}
@@ -79,17 +92,18 @@ class _Call(Rewrite):
     def _keeps(self, name: str) -> bool:
         step = self.result
         if name == "x":
-            return has_any(step, "norm") and not has_any(step, "y")
+            return has_any(step, "norm", "activation", "call") and not has_any(step, "y")
         return has_any(step, "gate") if name == "y" else name != "shift"
 
     def _needs_a_copy(self, name: str, node: Node) -> bool:
         """A refusal would do too, but then a pass without gradients would give other bits."""
         if not self._keeps(name) or not traced_value(self.result).requires_grad:
             return False
+        is_wide = name == "x" or (name == "gate" and is_step(self.result, gate_step))
         return (
             any(same_memory(traced_value(node), tensor) for tensor in self._caution.inference_tensors)
             or is_changed_from(self.result, [node])
-            or (name == "x" and self._caution.in_place and is_exposed(node))
+            or (is_wide and self._caution.in_place and is_exposed(node))
         )
 
     def operand(self, name: str, dtype: torch.dtype | None = None) -> Any:
@@ -153,7 +167,12 @@ def _lower_rotary(step: Node, caution: Caution) -> None:
             call.call("unflatten", node, -1, (int(stock.shape[-1]) // width, -1)) for node in (x, cos, sin)
         )
     operands = x, cos, sin, call.vector("weight"), call.vector("bias")
-    options = given.get("eps", 0.0), given.get("norm", "none"), given["interleaved"], -1
+    options = (
+        given.get("eps", 0.0),
+        given.get("norm", "none"),
+        given["interleaved"],
+        given.get("rotary_dim", -1),
+    )
     across_heads = has_any(step, "norm") and (is_split or has_any(step, "heads_axis"))
 
     def rotated(*tensors: Any) -> Node:
@@ -167,6 +186,30 @@ def _lower_rotary(step: Node, caution: Caution) -> None:
         zero = call.call(torch.sub, out, call.call("detach", out))
         out = call.call(torch.add, rotated(*(node and call.call("detach", node) for node in operands)), zero)
     call.commit(call.as_stock(call.call("flatten", out, -2) if is_split else out, stock))
+
+
+def _lower_gate(step: Node, caution: Caution) -> None:
+    call, given, stock = _Call(step, caution), step.kwargs, traced_value(step)
+    results = call.launch(
+        torch.ops.normkit.gated_norm.default,
+        call.operand("x", _common_dtype(call.dtype_of("x"), stock.dtype)),
+        *(call.operand("gate"), call.vector("weight"), given.get("eps", 0.0), given.get("norm", "none")),
+        *(given["activation"], given.get("gate_first", True)),
+    )
+    call.commit(call.as_stock(call.call(getitem, results, 0), stock))
+
+
+def _lower_product(step: Node, caution: Caution) -> None:
+    given: Any = step.kwargs
+    call = _Call(step, caution)
+    # A scaled x is a new tensor, so the product keeps nothing of the model's.
+    is_scaled = given["factor"] is not None and given["factor"] != 1
+    is_cast_back = call.dtype_of("x") == traced_value(step).dtype
+    x = call.call(mul, given["x"], given["factor"]) if is_scaled else given["x"]
+    x = call.vector("x") if is_cast_back and not is_scaled else x
+    (step.op, step.target), step.args, step.kwargs = given["call"], (x, *given["others"]), {}
+    if not given["x"].users:
+        erase(given["x"])
 
 
 def _common_dtype(one: torch.dtype, other: torch.dtype) -> torch.dtype:

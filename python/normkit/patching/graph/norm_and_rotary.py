@@ -28,7 +28,7 @@ def across_cat(rotary: Node) -> None:
     if not isinstance(parts, tuple | list) or not isinstance(axis, int) or not value.is_contiguous():
         return
     axis = axis % value.dim() - value.dim()
-    norms = [_norm_behind(part) for part in parts]
+    norms = [norm_behind(part) for part in parts]
     if axis == -1 or value.dtype != traced_value(cat).dtype or not all(len(views) == 1 for views in norms):
         return
     rewrite, turned = Rewrite(rotary), []
@@ -61,7 +61,7 @@ def after_norm(rotary: Node) -> None:
     ['rotary(norm(x))']
     """
     chain = (
-        _norm_behind(rotary.kwargs["x"])
+        norm_behind(rotary.kwargs["x"])
         if is_step(rotary, rotary_step) and not has_any(rotary, "norm")
         else []
     )
@@ -89,7 +89,7 @@ def after_norm(rotary: Node) -> None:
     rewrite.finish(step, "norm before a rotary", [norm])
 
 
-def _norm_behind(node: Any) -> list[Node]:
+def norm_behind(node: Any) -> list[Node]:
     """A plain norm and then the views that lead from it to the node, if nothing else reads any. Else []."""
     chain = [node]
     while len(chain[0].users) == 1:

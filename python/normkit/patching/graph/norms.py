@@ -1,6 +1,7 @@
 """Patterns that find a norm over the last axis, with its weight, its bias and its casts."""
 
 import math
+from operator import truediv
 from typing import Any
 
 import torch
@@ -85,6 +86,11 @@ def written_out_norm(node: Node) -> None:
 
     >>> fused(lambda x: x / (x.square().mean(-1, keepdim=True) + 1e-6) ** 0.5)
     ['norm(x)']
+
+    With a sum in place of the mean it is the same norm, with another epsilon and a constant weight.
+
+    >>> fused(lambda x: x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 0.5))
+    ['norm(x)']
     """
     spellings = [(rows, root, _argument_of(unwidened(root), "sqrt")) for rows, root in in_order(node, "div")]
     for rows, root in either_order(node, "mul"):
@@ -95,6 +101,9 @@ def written_out_norm(node: Node) -> None:
             centred = _before_centring(unwidened(rows))
             if same_value(rows, _squared(_reduced(moment, "mean"))):
                 _found(node, centred or rows, "rms" if centred is None else "layer", eps, root)
+                return
+            if same_value(rows, _squared(_reduced(moment, "sum"))):
+                _found(node, rows, "rms", eps, root, is_summed=True)
                 return
             if centred is not None and same_value(centred, _reduced(moment, "var")):
                 _found(node, centred, "layer", eps, root)
@@ -121,7 +130,9 @@ def after_norm(node: Node) -> None:
                 return
 
 
-def _found(result: Node, x: Any, norm: str, eps: Any, *absorbed: Node, **operands: Any) -> None:
+def _found(
+    result: Node, x: Any, norm: str, eps: Any, *absorbed: Node, is_summed: bool = False, **operands: Any
+) -> None:
     rows, value = traced_tensor(x), traced_tensor(result)
     vectors = [operands[name] for name in ("weight", "bias") if operands.get(name) is not None]
     has_rows = rows is not None and value is not None and has_kernel(rows) and value.dtype in KERNEL_DTYPES
@@ -131,6 +142,11 @@ def _found(result: Node, x: Any, norm: str, eps: Any, *absorbed: Node, **operand
         isinstance(eps, float | int) and 0 <= eps < math.inf
     ):
         rewrite = Rewrite(result)
+        if is_summed:
+            width = max(int(traced_value(x).shape[-1]), 1)
+            eps = rewrite.call(truediv, eps, width) if isinstance(eps, Node) else eps / width
+            weight = rewrite.call("new_full", unwidened(x), [width], width**-0.5, dtype=torch.float32)
+            operands = {"weight": weight}
         rewrite.finish(rewrite.step(norm_step, x=x, norm=norm, eps=eps, **operands), "norm", absorbed)
     else:
         refuse(result, "norm", "its epsilon is not a number from zero up")
@@ -160,10 +176,10 @@ def _argument_of(node: Any, name: str) -> Any:
 
 
 def _reduced(node: Any, name: str) -> Any:
-    """x, if the node is its "mean" or its "var" without correction, over a last axis that is kept."""
+    """x, if the node is its "mean", "sum" or "var" without correction, over a last axis that is kept."""
     if operation(node) != name:
         return None
-    if name == "mean":
+    if name != "var":
         x, axis, keepdim = arguments(node, "input", "dim", "keepdim")
     else:
         x, axis, unbiased, keepdim = arguments(node, "input", "dim", "unbiased", "keepdim")

@@ -31,19 +31,26 @@ def pairs_of(first: Any, second: Any) -> Pairs | None:
     The views can be spelt in many ways, so their strides and offsets decide.
     """
     first, second = unwidened(first), unwidened(second)
-    one, other = traced_tensor(first), traced_tensor(second)
-    if one is None or other is None or not one.dim():
+    for interleaved in (True, False):
+        x = whole_of(first, second, interleaved)
+        if x is not None and same_shape(traced_value(first).shape, traced_value(second).shape):
+            return Pairs(x, interleaved)
+    return None
+
+
+def whole_of(first: Any, rest: Any, interleaved: bool = False) -> Node | None:
+    """The tensor whose channels are those of ``first`` and then those of ``rest``, or of each in turn."""
+    one, other = traced_tensor(first), traced_tensor(rest)
+    if one is None or other is None or not one.dim() or not other.dim():
         return None
+    start, step = (1, 2) if interleaved else (one.shape[-1], 1)
     for x in _viewed(first):
         whole = traced_tensor(x)
-        if whole is None or not same_shape(whole.shape, (*one.shape[:-1], 2 * one.shape[-1])):
+        if whole is None or not same_shape(whole.shape, (*one.shape[:-1], one.shape[-1] + other.shape[-1])):
             continue
-        if x not in _viewed(second) or not surely(whole.stride(-1) > 0):
-            continue
-        if _is_channels(one, whole, 0, 2) and _is_channels(other, whole, 1, 2):
-            return Pairs(x, True)
-        if _is_channels(one, whole, 0, 1) and _is_channels(other, whole, one.shape[-1], 1):
-            return Pairs(x, False)
+        is_shared = x in _viewed(rest) and surely(whole.stride(-1) > 0)
+        if is_shared and _is_channels(one, whole, 0, step) and _is_channels(other, whole, start, step):
+            return x
     return None
 
 
@@ -82,8 +89,8 @@ def _viewed(node: Any) -> list[Node]:
 
 
 def _is_channels(part: Tensor, whole: Tensor, start: Any, step: int) -> bool:
-    """Whether the part is half of the whole's channels, from ``start`` on in such steps."""
-    if not same_memory(part, whole) or not same_shape(whole.shape, (*part.shape[:-1], 2 * part.shape[-1])):
+    """Whether the part is some of the whole's channels, from ``start`` on in such steps."""
+    if not same_memory(part, whole) or not same_shape(whole.shape[:-1], part.shape[:-1]):
         return False
     pitch = whole.stride(-1)
     if not surely(part.storage_offset() == whole.storage_offset() + start * pitch):

@@ -26,14 +26,16 @@ from normkit.patching.graph.nodes import (
     is_reshape,
     only_user,
     operation,
+    permutation,
     same_shape,
     same_value,
     unwidened,
+    widens,
     with_narrowing_cast,
 )
-from normkit.patching.graph.pairs import Pairs, before_pairing, halves_joined_by, pairs_of
+from normkit.patching.graph.pairs import Pairs, before_pairing, halves_joined_by, pairs_of, whole_of
 from normkit.patching.graph.rewrite import Rewrite, refuse
-from normkit.patching.graph.steps import rotary_step
+from normkit.patching.graph.steps import has_any, is_step, rotary_step
 from normkit.patching.operands import has_kernel
 
 
@@ -57,12 +59,23 @@ def joined_halves(node: Node) -> None:
 
     >>> fused(lambda x, cos, sin: torch.cat(turn(*x.chunk(2, -1), cos[:, :4], sin[:, :4]), -1))
     ['rotary(x)']
+
+    DeepSeek-V3 reads neighbours and writes halves. There one copy sorts the channels first.
+
+    >>> fused(lambda x, cos, sin: torch.cat(turn(x[..., ::2], x[..., 1::2], cos[:, :4], sin[:, :4]), -1))
+    ['rotary(x)']
     """
     for interleaved in (True, False):
         halves = halves_joined_by(node, interleaved)
-        if halves and (rotation := _rotation(*halves)) and rotation[0].interleaved == interleaved:
+        if halves and (rotation := _rotation(*halves)) and rotation[0].interleaved >= interleaved:
             if result := _merging_pairs(node) if interleaved else with_narrowing_cast(node):
-                _found(Rewrite(result), *rotation, per_pair=True)
+                rewrite, (pairs, cos, sin) = Rewrite(result), rotation
+                if pairs.interleaved != interleaved:
+                    split = rewrite.call("unflatten", unwidened(pairs.x), -1, (-1, 2))
+                    pairs = Pairs(
+                        rewrite.call("flatten", rewrite.call("transpose", split, -1, -2), -2), False
+                    )
+                _found(rewrite, pairs, cos, sin, per_pair=True)
             return
 
 
@@ -133,6 +146,80 @@ def matrix_product(node: Node) -> None:
         return
 
 
+def added_in_place(node: Node) -> None:
+    """``halves * cos``, to each half of which the other, times ``-sin`` or ``sin``, is added, as in LTX-2.
+
+    >>> def rotated(x, cos, sin):
+    ...     halves, cos, sin = x.unflatten(-1, (2, 4)), cos[:, None, :4], sin[:, None, :4]
+    ...     out = halves * cos
+    ...     out[..., :1, :].addcmul_(-sin, halves[..., 1:, :])
+    ...     out[..., 1:, :].addcmul_(sin, halves[..., :1, :])
+    ...     return out.flatten(-2)
+    >>> fused(rotated)
+    ['rotary(x)']
+    """
+    out: Any = node.args[0] if is_reshape(node) else None
+    for halves, cos in either_order(out, "mul"):
+        parts = {_half_of(part, out): only_user(part) for part in out.users}
+        writes: Any = [parts.get(0), parts.get(1)]
+        if not all(operation(w) == "addcmul_" and len(w.args) == 3 and not w.kwargs for w in writes):
+            return
+        (first, minus, b), (second, sin, a) = (write.args for write in writes)
+        picked = _half_of(first, out), _half_of(second, out), _half_of(a, halves), _half_of(b, halves)
+        if picked != (0, 1, 0, 1) or operation(minus) != "neg" or minus.args != (sin,):
+            continue
+        split, tables = unwidened(halves), [traced_tensor(cos), traced_tensor(sin)]
+        readers = {user for user in out.users if operation(user) != "size"}
+        if not is_reshape(split) or readers != {first, second, node} or max(writes) > node:
+            return
+        shape, x = traced_value(split).shape, split.args[0]
+        is_split = surely(shape[-2] == 2) and same_shape(shape[:-2], traced_value(x).shape[:-1])
+        are_shared = all(table is not None and same_shape(table.shape[-2:-1], [1]) for table in tables)
+        if is_split and are_shared and not any(write.users for write in writes):
+            rewrite = Rewrite(with_narrowing_cast(node))
+            squeezed = [rewrite.call("squeeze", table, -2) for table in (cos, sin)]
+            _found(rewrite, Pairs(x, False), *squeezed, per_pair=True, tables=[cos, sin], writes=writes)
+        return
+
+
+def leading_channels(node: Node) -> None:
+    """``cat([rotary(x[..., :n]), x[..., n:]])``.
+
+    >>> def rotated(x, cos, sin):
+    ...     first, rest = F.rms_norm(x, [8]).split([6, 2], -1)
+    ...     return torch.cat([torch.cat(turn(*first.chunk(2, -1), cos[:, :3], sin[:, :3]), -1), rest], -1)
+    >>> fused(rotated)
+    ['rotary(norm(x))']
+    """
+    rotary, rest = halves_joined_by(node, interleaved=False) or [node, node]
+    if not is_step(rotary, rotary_step) or has_any(rotary, "rotary_dim") or len(rotary.users) > 1:
+        return
+    x = whole_of(rotary.kwargs["x"], unwidened(rest))
+    if x is not None and surely(traced_value(x).shape[-1] <= MAX_HEAD) and has_kernel(traced_value(node)):
+        rewrite = Rewrite(with_narrowing_cast(node))
+        step = rewrite.extend(rotary, x=x, rotary_dim=int(traced_value(rotary).shape[-1]))
+        rewrite.finish(step, "cat after a rotary")
+
+
+def rounded_later(node: Node) -> None:
+    """A cast that rounds a rotation, with only views in between.
+
+    >>> fused(lambda x, cos, sin: rotate(x, cos, sin).transpose(0, 1).half())
+    ['rotary(x)']
+    """
+    views: list[Any] = [cast_source(node)]
+    while (is_reshape(views[0]) or permutation(views[0])) and len(views[0].users) == 1:
+        views.insert(0, views[0].args[0])
+    if is_step(views[0], rotary_step) and len(views[0].users) == 1 and not widens(node):
+        rewrite, value = Rewrite(node), traced_value(node)
+        rounded = run_on_traced_values(torch.Tensor.to, (traced_value(views[0]), value.dtype), {})
+        new = rewrite.step(rotary_step, rounded.requires_grad_(value.requires_grad), **views[0].kwargs)
+        for view in views[1:]:
+            new = rewrite.repeat(view, new)
+        set_traced_value(new, value)
+        rewrite.finish(new, "cast after a rotary")
+
+
 def npu_rotary_mul(node: Node) -> None:
     """``torch_npu.npu_rotary_mul(x, cos, sin)``. It needs an NPU, so its example is among the NPU's tests."""
     if custom_operation(node) == "npu.npu_rotary_mul":
@@ -181,6 +268,12 @@ def _rotation(first: Any, second: Any) -> tuple[Pairs, Node, Node] | None:
 def _every_other_channel(index: object) -> int | None:
     """The first channel of ``[..., first::2]``."""
     return next((first or 0 for first in (None, 0, 1) if index == (..., slice(first, None, 2))), None)
+
+
+def _half_of(node: Any, halves: Node) -> int | None:
+    """Which of ``halves[..., :1, :]`` and ``halves[..., 1:, :]`` the node is."""
+    spellings = [(halves, (..., part, slice(None))) for part in (slice(1), slice(1, None))]
+    return spellings.index(node.args) if operation(node) == "getitem" and node.args in spellings else None
 
 
 def _column_product(node: Any, column: int) -> tuple[Any, Any]:

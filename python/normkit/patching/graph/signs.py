@@ -5,6 +5,8 @@ from typing import Any
 from torch.fx import Node
 
 from normkit._torch_internals import traced_tensor
+from normkit.patching.graph.effects import written_by
+from normkit.patching.graph.gates import activation_of
 from normkit.patching.graph.nodes import either_order, in_order, operation, same_memory, unwidened
 from normkit.patching.graph.rewrite import REFUSAL
 from normkit.patching.graph.steps import has_any, is_step, norm_step
@@ -24,6 +26,10 @@ def unfused_site(node: Node) -> tuple[str, str] | None:
         return "rotary", UNKNOWN
     if name in ("mul_", "imul", "addcmul", "addcmul_") and any(map(_is_plain_norm, node.all_input_nodes)):
         return "modulation", UNKNOWN
+    if name in ("mul_", "imul") and any(activation_of(given)[0] for given in node.all_input_nodes):
+        return "gate", UNKNOWN
+    if name == "silu" and written_by(node) and any(operation(user) == "mul" for user in node.users):
+        return "gate", UNKNOWN
     for rows, factor in either_order(node, "mul"):
         if _is_input(rows) and any(one == 1 for one, _ in either_order(_unviewed(factor), "add")):
             return "modulation", _PARTED

@@ -6,7 +6,7 @@ from fnmatch import translate
 from functools import lru_cache
 from typing import NamedTuple
 
-KINDS = ("norm", "modulation", "rotary", "residual", "loss")
+KINDS = ("norm", "modulation", "rotary", "residual", "gate", "lora", "loss")
 EVERY_KIND = frozenset(KINDS)
 
 

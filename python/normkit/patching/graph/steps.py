@@ -13,7 +13,18 @@ def norm_step(**operands: Any) -> None:
 
 
 def rotary_step(**operands: Any) -> None:
-    """x rotated by cos and sin, after its norm if it has one. That spans ``heads_axis`` too, if given."""
+    """x rotated by cos and sin, after its norm if it has one. That spans ``heads_axis`` too, if given.
+
+    With ``rotary_dim``, only so many of the leading channels turn.
+    """
+
+
+def gate_step(**operands: Any) -> None:
+    """``x * activation(gate)``, after x's norm if it has one. Without gate, x holds both as its halves."""
+
+
+def product_step(**operands: Any) -> None:
+    """The stock matrix product ``call``, of x from before its widening casts, times ``factor`` if given."""
 
 
 def residual_step(**operands: Any) -> None:
@@ -24,7 +35,9 @@ def total_step(**operands: Any) -> None:
     """The ``x + gate * y`` that the norm step ``of`` has computed."""
 
 
-STEPS = (norm_step, rotary_step, residual_step, total_step)
+KIND_OF = {rotary_step: "rotary", residual_step: "residual", gate_step: "gate", product_step: "lora"}
+"""The kind of site that a step is, unless it has a norm."""
+STEPS = (norm_step, total_step, *KIND_OF)
 
 
 def is_step(node: object, step: object) -> bool:
@@ -37,6 +50,10 @@ def has_any(step: Node, *operands: str) -> bool:
 
 def expression(step: Node) -> str:
     """What a step computes, for the report."""
+    if step.target is product_step:
+        return "linear(x * factor)" if has_any(step, "factor") else "linear(x)"
+    if step.target is gate_step:
+        return f"{'norm(x)' if has_any(step, 'norm') else 'x'} * {step.kwargs['activation']}(gate)"
     text = "x + gate * y" if has_any(step, "gate") else "x + y" if has_any(step, "y") else "x"
     text = f"norm({text})" if has_any(step, "norm") else text
     text += " * scale" * has_any(step, "scale") + " + shift" * has_any(step, "shift")
