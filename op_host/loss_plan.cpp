@@ -9,7 +9,9 @@ namespace {
 constexpr int64_t kWidestLossSlice = int64_t{kBlockFloats} * kLanesPerPartial;
 // The backward waits for memory, so wider slices would only lengthen its first load and its last store.
 constexpr int64_t kWidestLossGradSlice = 8192;
-constexpr int64_t kMostBandRows = 32;
+// RowOps adds a row up in the same order in any band of at least this many, so the batch may set the band.
+constexpr int64_t kLeastBandRows = 8;
+constexpr int64_t kMostBandRows = 64;
 
 // Equal slices, as few as `widest` allows.
 void CutRows(LossTiling& tiling, int64_t widest) {
@@ -19,22 +21,22 @@ void CutRows(LossTiling& tiling, int64_t widest) {
     tiling.slices = static_cast<uint32_t>(CeilDiv64(classes, width));
 }
 
-UbAllocator LayOutWork(LossTiling& tiling, int64_t lanes, bool withEntropy) {
-    UbAllocator ub;
+void LayOutWork(UbAllocator& ub, LossTiling& tiling, int64_t lanes, bool withEntropy) {
     tiling.shifted = ub.Floats(lanes, BankHalf::kLow);
     tiling.exponentials = withEntropy ? ub.Floats(lanes, BankHalf::kHigh) : tiling.shifted;
-    return ub;
 }
 
 uint64_t LayOutMeasuring(LossTiling& tiling, int64_t lanes, bool withEntropy, int64_t slots) {
-    UbAllocator ub = LayOutWork(tiling, lanes, withEntropy);
+    UbAllocator ub;
     MeasureLayout& layout = tiling.measure;
+    const int64_t terms = lanes + (withEntropy ? RoundUp64(lanes, kLanesPerPartial) : 0);
+    // First, so that it shares no bank with the blocks that are reduced into it.
+    layout.repeatResults = ub.Floats(terms / kRepeatFloats + kBlockFloats);
+    LayOutWork(ub, tiling, lanes, withEntropy);
     tiling.in = ub.Stage(tiling.type, lanes, slots);
     // The exponentials of the piece before have been summed by the time that a maximum is sought.
     layout.maximumBlocks = withEntropy ? tiling.exponentials : ub.Floats(lanes / kBlockFloats);
-    const int64_t terms = lanes + (withEntropy ? RoundUp64(lanes, kLanesPerPartial) : 0);
     layout.sumBlocks = ub.Floats(terms / kBlockFloats);
-    layout.repeatResults = ub.Floats(terms / kRepeatFloats + kBlockFloats);
     layout.partials = ub.Floats(int64_t{3} * kBlockFloats);
     layout.findings = ub.Floats(int64_t{kFindings} * kBlockFloats);
     return ub.Bytes();
@@ -57,7 +59,8 @@ uint64_t LayOutMerging(LossTiling& tiling, int64_t rows) {
 }
 
 uint64_t LayOutGradient(LossTiling& tiling, int64_t lanes, bool withEntropy) {
-    UbAllocator ub = LayOutWork(tiling, lanes, withEntropy);
+    UbAllocator ub;
+    LayOutWork(ub, tiling, lanes, withEntropy);
     tiling.in = ub.Stage(tiling.type, lanes, kMaxStagingSlots);
     tiling.out = ub.Stage(tiling.type, lanes, kMaxStagingSlots);
     return ub.Bytes();
@@ -88,8 +91,10 @@ Plan<LossTiling> PlanLoss(const LossTiling& problem, bool withEntropy, const Chi
     const int64_t slots = LargestFitting(kMaxStagingSlots, [&](int64_t count) {
         return LayOutMeasuring(tiling, lanes, withEntropy, count) <= chip.unifiedBufferBytes;
     });
-    const int64_t bandRows = LargestFitting(
-        kMostBandRows, [&](int64_t rows) { return LayOutMerging(tiling, rows) <= chip.unifiedBufferBytes; });
+    const int64_t bandRows =
+        LargestFitting(std::clamp(RoundUp64(CeilDiv64(tiling.rows, chip.cores), kLeastBandRows),
+                                  kLeastBandRows, kMostBandRows),
+                       [&](int64_t rows) { return LayOutMerging(tiling, rows) <= chip.unifiedBufferBytes; });
     tiling.totalBytes = static_cast<uint32_t>(
         std::max(LayOutMeasuring(tiling, lanes, withEntropy, slots), LayOutMerging(tiling, bandRows)));
     // Ignored tokens come in stretches, such as a prompt, which would leave a core with longer runs idle.

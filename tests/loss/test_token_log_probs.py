@@ -83,7 +83,7 @@ def test_only_the_entropy_may_have_a_gradient(backend):
 
 @pytest.mark.parametrize("classes", [33, WIDE])
 def test_a_tokens_bits_follow_from_its_own_logits(backend, dtype, classes):
-    logits, targets = loss_inputs(70 if classes < 100 else 19, classes, dtype=dtype)
+    logits, targets = loss_inputs(900 if classes < 100 else 19, classes, dtype=dtype)
     grads = score_grads(targets, True)
     whole = scored(logits, targets, grads, **RL)
     for part in (slice(0, 1), slice(3, 4), slice(5, 18)):
@@ -92,6 +92,16 @@ def test_a_tokens_bits_follow_from_its_own_logits(backend, dtype, classes):
     with torch.no_grad():
         assert same_bits(normkit.token_log_probs(logits, targets, **RL), whole[:2])
         assert same_bits([normkit.token_log_probs(logits, targets, temperature=0.7)], whole[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [151_936, 1_200_000])
+def test_the_size_of_the_merged_band_changes_no_bit(classes):
+    logits, targets = loss_inputs(1, classes, dtype=torch.bfloat16)
+    with normkit.use_backend("sim"):
+        alone = normkit.token_log_probs(logits, targets.fill_(5), **RL)
+        many = normkit.token_log_probs(logits.expand(400, -1), targets.expand(400), **RL)
+    assert same_bits(many, [result.expand(400) for result in alone])
 
 
 def test_a_view_is_read_once_in_place_and_an_ignored_token_not_at_all():
