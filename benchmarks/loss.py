@@ -9,11 +9,13 @@ import argparse
 import random
 import statistics
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, product
 from typing import Any
+from unittest import mock
 
 import normkit  # isort: skip (first, so that torch starts where torch_npu is installed and CANN is not)
 
@@ -69,6 +71,7 @@ def by_logsumexp(logits: Tensor, targets: Tensor, temperature: float, _: int, wi
 def cpu(options: argparse.Namespace) -> None:
     if not options.default_allocator:
         keep_freed_memory()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     rows = []
     for variant, dtype, shape in product(("plain", "entropy"), ("bf16", "fp32"), options.shapes):
         (case,) = select_cases([f"token_log_probs/{variant}"])
@@ -82,7 +85,8 @@ def cpu(options: argparse.Namespace) -> None:
             str(i): partial(forward_backward, f, args, grads)
             for i, f in enumerate([case.step.fused, *compiled])
         }
-        ours, *theirs = (timing.millis for timing in time_interleaved(runs, rounds=9).values())
+        with mock.patch.object(time, "perf_counter", clock):
+            ours, *theirs = (timing.millis for timing in time_interleaved(runs, rounds=9).values())
         rows.append(
             [
                 variant,
@@ -114,9 +118,9 @@ class Allocations(TorchDispatchMode):
                 weakref.finalize(memory, self.events.append, (name, -memory.nbytes()))
         return results
 
-    def peak(self, left_out: list[Tensor]) -> int:
+    def peak(self, left_out: list[Tensor], end: int | None) -> int:
         names = {self.names.get(tensor.untyped_storage()) for tensor in left_out}
-        return max(accumulate(size for name, size in self.events if name not in names))
+        return max(accumulate(size for name, size in self.events[:end] if name not in names))
 
 
 def fused_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
@@ -136,47 +140,51 @@ def peak(options: argparse.Namespace) -> None:
         qwen.gradient_checkpointing_enable({"use_reentrant": False})
         return qwen.bfloat16().train()
 
-    def shifted(tokens: Tensor) -> Tensor:
-        return functional.pad(tokens[:, 1:], (0, 1), value=-100)
-
     def stock(qwen: Any, tokens: Tensor) -> Tensor:
         return qwen(tokens, labels=tokens).loss
 
-    def on_logits(qwen: Any, tokens: Tensor) -> Tensor:
-        return normkit.cross_entropy(qwen(tokens).logits, shifted(tokens))
-
     def in_chunks(qwen: Any, tokens: Tensor) -> Tensor:
         hidden = qwen.model(tokens).last_hidden_state
-        return (
-            -normkit.linear_log_probs(hidden, qwen.lm_head.weight, shifted(tokens)).sum()
-            / tokens[:, 1:].numel()
-        )
+        targets = functional.pad(tokens[:, 1:], (0, 1), value=-100)
+        return -normkit.linear_log_probs(hidden, qwen.lm_head.weight, targets).sum() / tokens[:, 1:].numel()
 
     AttentionInterface.register("fused", fused_attention)
-    forms: dict[str, Callable[..., Tensor]] = {
-        "stock": stock,
-        "cross_entropy": on_logits,
-        "linear_log_probs": in_chunks,
-    }
     layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     small, tokens = (
         build(vocab_size=500, hidden_size=64, intermediate_size=64, **layers),
         torch.randint(500, (1, 9)),
     )
-    for form in forms.values():
-        torch.testing.assert_close(form(small, tokens), stock(small, tokens))
-    layers = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    expected = stock(small, tokens)
+    torch.testing.assert_close(in_chunks(small, tokens), expected)
+    normkit.patch(small)
+    torch.testing.assert_close(stock(small, tokens), expected, rtol=1e-3, atol=0)
+    # Each of the other 33 blocks adds only its checkpoint, which is the block's input.
+    other_checkpoints = 33 * 8192 * 4096 * torch.bfloat16.itemsize
+    layers = {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
         qwen = build(vocab_size=151936, hidden_size=4096, intermediate_size=12288, **layers)
         tokens = torch.zeros(1, 8192, dtype=torch.long)
-    rows = [[name] for name in forms]
-    for trained, (row, form) in product((True, False), list(zip(rows, forms.values(), strict=True))):
+
+    def count(form: Callable[..., Tensor], trained: bool) -> list[str]:
+        """The whole step's peak, and the peak until the gradient reaches the blocks."""
         qwen.zero_grad()
         qwen.lm_head.requires_grad_(trained)
-        with Allocations() as allocations:
+        allocations, ends = Allocations(), [None]
+
+        def watch(module: Any, args: Any, hidden: Tensor) -> None:
+            hidden.register_hook(lambda _: ends.append(len(allocations.events)))
+
+        with qwen.model.norm.register_forward_hook(watch), allocations:
             form(qwen, tokens).backward()
-        row.append(f"{allocations.peak([p.grad for p in qwen.parameters() if p.grad is not None]) / 1e9:.2f}")
-    print_table(["loss", "GB, trained head", "GB, frozen head"], rows)
+        gradients = [p.grad for p in qwen.parameters() if p.grad is not None]
+        return [f"{(allocations.peak(gradients, end) + other_checkpoints) / 1e9:.2f}" for end in ends]
+
+    rows = [["stock", "labels=", "trained", *count(stock, True)]]
+    normkit.patch(qwen)
+    rows.append(["patched", "labels=", "trained", *count(stock, True)])
+    rows.append(["patched", "linear_log_probs", "trained", *count(in_chunks, True)])
+    rows.append(["patched", "linear_log_probs", "frozen", *count(in_chunks, False)])
+    print_table(["model", "loss", "head", "GB, whole step", "GB, up to the loss's backward"], rows)
 
 
 def main() -> None:
@@ -194,6 +202,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--default-allocator", action="store_true", help="for cpu: let glibc unmap freed blocks"
+    )
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for cpu, on a busy machine; set OMP_WAIT_POLICY=PASSIVE"
     )
     options = parser.parse_args()
     parts[options.part](options)
