@@ -90,6 +90,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "LuminaNextDiT2DModel": {"hidden_size": 64, "num_attention_heads": 4, "num_kv_heads": 2},
     "BriaFibo2Transformer2DModel": {"injection_layer_ids": [0], "min_num_gist_tokens": 4, "gist_step": 4},
     "HunyuanVideoFramepackTransformer3DModel": {"has_image_proj": True, "has_clean_x_embedder": True},
+    "KandinskyS2VTransformer3DModel": {"enable_framepack": False, "audio_inject_layers": [0]},
     "OmniGenTransformer2DModel": {"rope_scaling": dict.fromkeys(("short_factor", "long_factor"), [1.0] * 48)},
 }
 
@@ -101,6 +102,7 @@ def known_inputs() -> dict[str, tuple[Any, ...]]:
     is_image = (places >= TEXT).long()
     # Each token's time step, kind and position.
     packed = rand(1, TEXT, 5120), time, 0 * places, is_image, grid
+    video, axes = rand(1, FRAMES, SIDE, SIDE, 16), [places[:FRAMES], places[:2], places[:2]]
     history = [(rand(1, 16, frames, 8, 8), torch.arange(frames)) for frames in (1, 2, 4)]
     return {
         "BriaFibo2Transformer2DModel": (rand(1, 32, SIDE, SIDE), time, rand(1, 2, TEXT, 7680)),
@@ -118,6 +120,18 @@ def known_inputs() -> dict[str, tuple[Any, ...]]:
             rand(1, TEXT, 4096),
             mask,
             [[(1, SIDE, SIDE)]],
+        ),
+        "KandinskyS2VTransformer3DModel": (
+            *(video, rand(1, TEXT, 3584), rand(1, TEXT, 3584), video, [video] * 3, time, rand(1, 768)),
+            *(axes, axes, [axes] * 3, places[:TEXT], places[:TEXT]),
+        ),
+        "LuminaNextDiT2DModel": (
+            rand(1, 4, SIDE, SIDE),
+            time,
+            rand(1, TEXT, 2048),
+            mask,
+            rand(SIDE, SIDE, 8, dtype=torch.complex64),
+            {},
         ),
         "Krea2Transformer2DModel": (rand(1, TOKENS, 64), rand(1, TEXT, 1, 2560), time, grid),
         "MiniMaxH3ImageTransformer2DModel": (rand(1, TOKENS, 96), *packed, places[TEXT:], places[:TEXT], 0),
@@ -296,8 +310,6 @@ def guesses(model: Any) -> Iterator[dict[str, Any]]:
             "prior_token_drop": torch.zeros(1, dtype=torch.bool),
         }
         given = {name: known[name] for name in names if name in known}
-        if "encoder_mask" in names:  # Lumina's first model is handed its rotary table.
-            given["image_rotary_emb"] = torch.randn(SIDE, SIDE, 8, dtype=torch.complex64)
         yield given | {name: time for name in ("guidance", "timestep_r") if name in names}
         yield given
         yield {name: value for name, value in given.items() if "mask" not in name}

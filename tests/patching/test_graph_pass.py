@@ -258,7 +258,7 @@ def test_inductor_takes_its_mode_and_options(calls):
 def test_a_float32_residual_reads_and_writes_bfloat16(calls):
     def function(x, y, gate):
         total = (x.float() + y.float() * gate).type_as(x)
-        return total.sin(), norm(total.float()).type_as(x)
+        return norm(total.float()).type_as(x), total.sin()
 
     x, y, gate = (
         torch.randn(2, 4, WIDTH).bfloat16(),
