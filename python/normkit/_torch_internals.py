@@ -111,15 +111,16 @@ def dtensor_internals() -> Any:
 
 def is_cut(module: nn.Module) -> bool:
     """Whether it has hooks, its own torch.compile, or another library's code round its forward."""
-    forward = vars(module).get("forward")
-    return bool(
+    if (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or not (forward is None or (type(forward) is MethodType and forward.__self__ is module))
-    )
+    ):
+        return True
+    forward = module.__dict__.get("forward")
+    is_wrapped = forward is not None and (type(forward) is not MethodType or forward.__self__ is not module)
+    return is_wrapped or module._compiled_call_impl is not None
 
 
 def _has_global_hooks() -> bool:
@@ -279,6 +280,10 @@ set_frame_callback = _find("_C._dynamo.eval_frame.set_eval_frame")
 """The callback is shown each Python frame for which it has given no code that fits, before that runs."""
 
 
+frame_callback = getattr(getattr(torch._C._dynamo, "eval_frame", None), "get_eval_frame_callback", object)
+"""Before torch 2.7 there is no telling, so it seems to be someone else's."""
+
+
 def has_own_dynamo(function: object) -> bool:
     """Whether the function went through ``torch.compile`` or ``torch.compiler.disable``."""
     return hasattr(function, "_torchdynamo_orig_callable")
@@ -302,11 +307,15 @@ def untraced_frame(*, with_callees: bool, for_good: bool = False) -> Any:
 def reopen(code: Any) -> None:
     """Before torch 2.7, to leave a frame untraced marks its code for good."""
     if _BEFORE_2_7:
-        torch._dynamo.reset_code(code)
+        torch._C._dynamo.eval_frame.reset_code(code)
 
 
-def is_dynamos_own(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._compile")))
+def only_passes_on(frame: Any) -> bool:
+    """Whether no one would want this frame traced: it is Dynamo's own, or on the way into a module."""
+    is_dynamos = frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._compile"))
+    return bool(
+        is_dynamos or frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl", "is_dynamo_compiling")
+    )
 
 
 def traced_frame(

@@ -124,7 +124,9 @@ def _check_targets(targets: Tensor, classes: int, ignore_index: int) -> None:
     if torch.compiler.is_compiling() or type(targets) is not Tensor or transforms_active():
         return
     if (targets.is_cpu and current_backend() != "sim") or (classes == 0 and not targets.is_meta):
-        wrong = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
+        # numpy takes a fifth of the time for so few numbers.
+        values = targets.cpu().numpy()
+        wrong = values[((values < 0) | (values >= classes)) & (values != ignore_index)]
         if len(wrong):
             raise ValueError(
                 f"targets must be from 0 to {classes - 1}, or be {ignore_index}, got {int(wrong[0])}"
@@ -146,5 +148,7 @@ def _run(call: Call) -> list[Tensor]:
     outputs = (
         layout.score(call) if layout is not None and layout.splits_vocabulary else chunked_head.run(call)
     )
-    results = [output.view(targets.shape) for output in outputs[: 1 + call.with_entropy]]
+    results = list(outputs[: 1 + call.with_entropy])
+    if call.targets is not targets:
+        results = [result.view(targets.shape) for result in results]
     return results if layout is None else [layout.whole(result) for result in results]

@@ -15,6 +15,7 @@ from torch import nn
 
 from normkit import _torch_internals
 from normkit.patching.calls import TracedCalls
+from normkit.patching.frames import ENTRY
 from normkit.patching.graph.backend import fusing
 from normkit.patching.graph.skipping import EVERY_KIND, skipped_now
 from normkit.patching.scope import Scope
@@ -94,11 +95,12 @@ def _patched_again(create: Callable[..., nn.Module], args: tuple[Any, ...], *set
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The way in for Dynamo, which may take this frame or leave it."""
     patched = getattr(module, _KEPT_AS, None)
-    if patched is None:
-        return type(module).forward(module, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling():
-        return _call_traced(patched.function or type(module).forward, module, args, kwargs)
+    if patched is None or not torch.compiler.is_dynamo_compiling():
+        return (
+            _call_traced(module, args, kwargs) if patched else type(module).forward(module, *args, **kwargs)
+        )
     if patched.active:
         fuse_current_graph()
     # Dynamo cannot look into a class that is marked allow_in_graph, as diffusers' attention is.
@@ -107,7 +109,8 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 @_torch_internals.hidden_from_dynamo
-def _call_traced(stock: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stock = getattr(vars(module).get(_KEPT_AS), "function", None) or type(module).forward
     return _traced_within_decorators(stock)(module, *args, **kwargs)
 
 
@@ -132,16 +135,19 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
     """
     # Only now, since it imports Dynamo, which takes seconds.
     torch.compiler.assume_constant_result(fuse_current_graph)  # type: ignore[no-untyped-call]
-    enter = _enter
+    # Dynamo keeps and counts graphs with the code object, so each class has a copy.
+    enter, call_traced = _copy(_enter, ()), _call_traced
+    is_compiling, frame_callback = torch.compiler.is_dynamo_compiling, _torch_internals.frame_callback
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return enter(self, args, kwargs)
+        if is_compiling() or not ((callback := frame_callback()) is None or hasattr(callback, "is_normkits")):
+            return enter(self, args, kwargs)
+        return call_traced(self, args, kwargs)
 
     scope = (
         {**stock.__globals__, **inspect.getclosurevars(stock).nonlocals} if inspect.isfunction(stock) else {}
     )
-    # Dynamo's compiled code is tied to one scope, and is kept with the code object. So that is copied too.
-    function: Any = FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__)
+    function: Any = FunctionType(forward.__code__.replace(co_name=ENTRY), scope, closure=forward.__closure__)
     update_wrapper(function, stock)
     function.__name__, function.normkit_entry = "forward", function
     return function  # type: ignore[no-any-return]

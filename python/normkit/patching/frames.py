@@ -27,6 +27,8 @@ from normkit.patching.running import runnable
 
 log = logging.getLogger("normkit.patching")
 
+ENTRY = "patched_forward"
+"""The name of the code through which each patched module is entered."""
 _MOST_TRACES = 32
 """Of one function, for one module and one kind of call. Sizes, dtypes and flags come to about a dozen."""
 
@@ -110,11 +112,10 @@ class Call:
     def answer(self, offer: tuple[Any, ...], caller: CodeType) -> Any:
         frame, scope = offer[0], self.owner.scope
         code, is_first = frame.f_code, frame.f_code is self._first
-        if internals.is_dynamos_own(frame) and not is_first:
+        # Each frame that is offered costs the host 20 us, so these are not to be offered again.
+        if not is_first and (internals.only_passes_on(frame) or code.co_name == ENTRY):
             return internals.untraced_frame(with_callees=False, for_good=True)
         if not is_first and not (id(caller) in _OUR_CODES and _is_model_code(frame)):
-            if offer[1] is None and code.co_name == "forward":
-                self._untraced.setdefault(code, None)
             return internals.untraced_frame(with_callees=True)
         _OUR_CODES[id(code)], site = code, (self._callback, id(code))
         if site not in scope.failures:
@@ -179,6 +180,7 @@ def _callback_for(kind: tuple[Any, ...]) -> Callable[..., Any]:
         assert _thread.call is not None
         return _thread.call.answer(offer, sys._getframe(1).f_code)
 
+    callback.is_normkits = True  # type: ignore[attr-defined]
     return callback
 
 
