@@ -91,15 +91,14 @@ def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
     assert dtypes[1:] == [torch.bfloat16] * 2
 
 
-def check_torch_npus_wrapper_of_module_calls_leaves_the_sites_fused():
+def check_torch_npus_wrapper_of_module_calls_cuts_as_a_hook_does():
     """NPU_ASD_ENABLE and PERF_DUMP_CONFIG make torch_npu install it."""
-    family = FAMILIES["sana"]
-    model = family.model().to("npu")
-    report = normkit.patch(model)
+    model, inputs = QWEN3.model().to("npu"), QWEN3.inputs(device="npu")
+    expected, report = predict(model, inputs).cpu(), normkit.patch(model)
     with mock.patch.object(torch.nn.Module, "__call__", _step._custom_call), normkit.simulate() as run:
-        predict(model, family.inputs(device="npu"))
+        torch.testing.assert_close(predict(model, inputs).cpu(), expected)
+    assert (report.kinds["norm(x)"], report.kinds["rotary(x)"]) == (9, 4), report
     assert launched(run).total() == len(report.fused)
-    assert sum("scale" in kind for kind in report.fused.values()) == family.modulations
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The stand-in against CANN's own aclnn runtime, on the calls of odd_calls.py.
 
-CANN's answers are those of its open sources at 8.5.0 and 9.1.0, which agree, with the simulator as the device.
+CANN's answers are those of its open sources at 8.5.0 and 9.1.0, which agree, on the simulated device.
 """
 
 import json
