@@ -124,9 +124,11 @@ def is_cut(module: nn.Module) -> bool:
 
 
 def _has_global_hooks() -> bool:
+    """With NPU_ASD_ENABLE or PERF_DUMP_CONFIG set, torch_npu replaces ``Module.__call__``, to that effect."""
     tables = nn.modules.module
     return bool(
-        tables._global_forward_hooks
+        nn.Module.__call__ is not nn.Module._wrapped_call_impl
+        or tables._global_forward_hooks
         or tables._global_forward_pre_hooks
         or tables._global_backward_hooks
         or tables._global_backward_pre_hooks

@@ -76,7 +76,7 @@ def check_slowly_every_family_takes_a_step():
     for_families(FAMILIES.values())
 
 
-def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
+def check_slowly_rms_sites_give_the_dtypes_of_npu_rms_norm():
     """diffusers calls it on an NPU, and a float32 weight does not widen its result."""
     family, dtypes = FAMILIES["lumina2"], []
     model, inputs = family.model().to("npu"), family.inputs(device="npu")
@@ -93,12 +93,14 @@ def check_rms_sites_give_the_dtypes_of_npu_rms_norm():
 
 def check_torch_npus_wrapper_of_module_calls_cuts_as_a_hook_does():
     """NPU_ASD_ENABLE and PERF_DUMP_CONFIG make torch_npu install it."""
-    model, inputs = QWEN3.model().to("npu"), QWEN3.inputs(device="npu")
-    expected, report = predict(model, inputs).cpu(), normkit.patch(model)
+    block, given = Block().npu(), [torch.randn(2, length, 8).npu() for length in (5, 1)]
+    expected, report = block(*given).cpu(), normkit.patch(block)
     with mock.patch.object(torch.nn.Module, "__call__", _step._custom_call), normkit.simulate() as run:
-        torch.testing.assert_close(predict(model, inputs).cpu(), expected)
-    assert (report.kinds["norm(x)"], report.kinds["rotary(x)"]) == (9, 4), report
-    assert launched(run).total() == len(report.fused)
+        torch.testing.assert_close(block(*given).cpu(), expected)
+    assert (report.kinds, list(report.skipped)) == ({"norm(x)": 1, "x + gate * y": 2}, ["/modulation"]), (
+        report
+    )
+    assert launched(run) == {"NkRowNorm": 3}
 
 
 @torch.no_grad()
@@ -150,7 +152,7 @@ def check_npu_rotary_mul():
         )
 
 
-def check_the_lora_example_runs():
+def check_slowly_the_lora_example_runs():
     skip_if_stock_fails(FAMILIES["flux"])
     example = Path(__file__).resolve().parents[2] / "examples/lora_finetune.py"
     with (

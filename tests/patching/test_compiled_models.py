@@ -28,6 +28,7 @@ def test_every_site_is_fused(name, modulations):
     assert len(modulations) == family.modulations + GATED_NORMS.get(name, 0) - unread
 
 
+@pytest.mark.slow
 def test_checkpointed_wan_in_bfloat16(modulations):
     family = FAMILIES["wan"]
     model, inputs = family.model(torch.bfloat16), family.inputs(torch.bfloat16)

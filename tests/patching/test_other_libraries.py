@@ -85,6 +85,7 @@ def test_unpatch_beneath_offloading_gives_the_stock_model(calls):
     assert not calls
 
 
+@pytest.mark.slow
 def test_leaf_level_offloading_keeps_the_norms_and_rotaries_fused(calls):
     family = FAMILIES["flux"]
     model, cpu = family.model(), torch.device("cpu")

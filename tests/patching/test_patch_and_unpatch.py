@@ -118,7 +118,7 @@ def test_only_the_module_given_is_touched(modulations):
     assert len(modulations) == 4
 
 
-@pytest.mark.parametrize("name", ["flux", "lumina2"])
+@pytest.mark.parametrize("name", ["flux", pytest.param("lumina2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
 )

@@ -100,7 +100,11 @@ def run_script(monkeypatch, capsys):
         runpy.run_path(str(ROOT / path), run_name="__main__")
         return capsys.readouterr().out
 
-    return run
+    # With tensors this small, a second thread only waits for a core that another test has.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
 
 
 def test_the_lora_example_learns(run_script):
@@ -110,6 +114,7 @@ def test_the_lora_example_learns(run_script):
     assert losses[-1] < 0.9 * losses[0]
 
 
+@pytest.mark.slow
 def test_the_traffic_benchmark_runs_and_each_form_moves_fewer_bytes(run_script, tmp_path):
     options = "--blocks", "Qwen3", "--tokens=64", f"--plot={tmp_path / 'plot.svg'}"
     printed = run_script("benchmarks/diffusers_blocks.py", *options)
@@ -145,8 +150,6 @@ def test_the_named_language_models_are_covered_and_a_whole_step_is_modelled(run_
 
 @pytest.mark.slow
 def test_the_benchmarks_of_host_time_and_of_tracing_run(run_script, monkeypatch):
-    threads = torch.get_num_threads()
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     assert len(re.findall(r"\(\S+ to \S+\)", run_script("benchmarks/patched_step.py", "--rounds=1"))) == 4
     assert re.search(r"Qwen3 +\d+ +0 ", run_script("benchmarks/patch_tracing.py", "--models=Qwen3"))
-    torch.set_num_threads(threads)
