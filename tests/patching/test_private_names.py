@@ -10,13 +10,13 @@ from support import run_python
 
 SOURCE = (Path(normkit.__file__).parent / "_torch_internals.py").read_text()
 FOUND_AT_IMPORT = re.findall(r'_find\("([\w.]+)"\)', SOURCE)
+# Those that PyTorch itself runs without.
 USED_LATER = [
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_dispatch.python.enable_python_dispatcher",
     "_dynamo.convert_frame.compile_lock",
     "_dynamo.convert_frame.convert_frame_assert",
-    "_dynamo.eval_frame._stance",
     "_dynamo.exc.Unsupported",
     "_dynamo.guards.CheckFunctionManager",
     "_dynamo.hooks.Hooks",
@@ -32,7 +32,6 @@ USED_LATER = [
     "_dynamo.variables.functions.WrapperUserFunctionVariable",
     "_dynamo.variables.higher_order_ops.CheckpointHigherOrderVariable",
     "_subclasses.FakeTensor",
-    "fx.experimental._config.patch",
     "utils._python_dispatch._disable_current_modes",
 ]
 QUICK = [
