@@ -1,6 +1,5 @@
 """Traces the loss of a transformers language model, which the model calls as ``self.loss_function``."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -14,11 +13,18 @@ _SETTING = "_loss_function"
 class Loss(nn.Module):
     """No part of the model: as a child, or if it were called, it would show in state dicts and to hooks."""
 
-    def __init__(self, function: Callable[..., Any], was_set: bool) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.function, self.was_set = function, was_set
+        self.function, self.was_set = model.loss_function, _SETTING in vars(model)
+        self.loss_type = getattr(model, "loss_type", None)
+        vars(self)["model"] = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self.model
+        # The model picks its function by that type in each call, unless one has been set, as ours has.
+        if getattr(model, "loss_type", None) != self.loss_type:
+            hand_back_loss(model)
+            return model.loss_function(*args, **kwargs)
         return self.function(*args, **kwargs)
 
 
@@ -29,7 +35,7 @@ def take_over_loss(model: Any, name: str, scope: Scope) -> None:
         and model.get_output_embeddings() is not None
         and not isinstance(model.loss_function, nn.Module)
     ):
-        loss = Loss(model.loss_function, _SETTING in vars(model))
+        loss = Loss(model)
         PatchedForward(loss).install(name, scope, False)
         vars(model)[_SETTING] = loss.forward
 
