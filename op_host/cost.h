@@ -9,22 +9,20 @@
 
 namespace nk {
 
-constexpr double kInstructionCycles = 24;     // of a vector instruction, besides one or more for each repeat
-constexpr double kCallCycles = 12;            // scalar, for one call to Ascend C with the code around it
+constexpr double kInstructionCycles = 22;     // of a vector instruction, besides one or more for each repeat
+constexpr double kCallCycles = 14;            // scalar, for one call to Ascend C with the code around it
 constexpr double kCopyLatency = 540;          // from asking for a short tile to having it
-constexpr double kUnalignedBurstCycles = 75;  // for a burst that starts or ends inside a 32-byte block
+constexpr double kUnalignedBurstCycles = 43;  // for a burst that starts or ends inside a 32-byte block
 constexpr double kSyncAllCycles = 1850;
 constexpr double kCoreBytesPerCycle = 75;     // in and out together
 constexpr double kCacheBytesPerCycle = 2800;  // L2's, shared by all cores
 
 // CANN tells tiling neither the clock nor the memory's true rate, and gives one SocVersion for all of Atlas
 // A2 and A3. The cores and the size of L2 tell them apart. The 950 is planned as a 910B1.
+// This is the rate of reading.
 inline double MemoryBytesPerCycle(const Chip& chip) {
-    constexpr uint64_t kFullCacheBytes = uint64_t{192} << 20;
-    if (chip.cores > 40) {
-        return 830;  // 910B1, 910B2
-    }
-    return chip.cacheBytes >= kFullCacheBytes ? 890 : 530;  // 910B3 : 910B4
+    constexpr uint64_t kSmallCacheBytes = uint64_t{96} << 20;
+    return chip.cores <= 40 && chip.cacheBytes <= kSmallCacheBytes ? 435 : 800;  // 910B4 : the others
 }
 
 // What memory moves for one burst: aligned requests of 128, 256 or 512 bytes. Bursts start `strideBytes`
@@ -42,17 +40,16 @@ struct Work {
     double vectorCycles = 0;
     double scalarCycles = 0;
     double coreBytes = 0;        // read and written
-    double unalignedBursts = 0;  // in the direction that has more
+    double unalignedBursts = 0;  // read and written
     double serialCycles = 0;     // that nothing overlaps: set-up, SyncAll, round trips to the workspace
     double memoryBytes = 0;      // of all cores, to and from HBM
     double cachedBytes = 0;      // of all cores, read or written again and so served by L2
 };
 
 inline double EstimateCycles(const Work& work, const Chip& chip) {
-    const double ownCopies =
-        work.coreBytes / kCoreBytesPerCycle + work.unalignedBursts * kUnalignedBurstCycles;
-    const double copying = std::max(
-        {work.memoryBytes / MemoryBytesPerCycle(chip), work.cachedBytes / kCacheBytesPerCycle, ownCopies});
+    const double copying =
+        std::max({work.memoryBytes / MemoryBytesPerCycle(chip), work.cachedBytes / kCacheBytesPerCycle,
+                  work.coreBytes / kCoreBytesPerCycle, work.unalignedBursts * kUnalignedBurstCycles});
     // A tile is asked for one tile ahead, so a short one waits out the latency.
     const double computing = std::max({work.vectorCycles, work.scalarCycles, work.tiles * kCopyLatency});
     // Nothing overlaps the first tile's load or the last one's store, and the rest overlaps imperfectly.

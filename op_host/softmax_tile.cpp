@@ -210,7 +210,7 @@ double SketchCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, cons
     work.tiles = steps;
     work.vectorCycles = steps * VectorCycles(problem, tile, extent);
     work.scalarCycles = steps * ScalarCycles(problem, tile);
-    work.unalignedBursts = steps * Real(problem.needs.inputs) * (IsSliced(problem, tile) ? 2 : 1) *
+    work.unalignedBursts = steps * (Real(problem.needs.inputs) * (IsSliced(problem, tile) ? 2 : 1) + 1) *
                            UnalignedBursts(extent, problem.in);
     work.coreBytes = steps * bytes;
     work.memoryBytes = allSteps * bytes;

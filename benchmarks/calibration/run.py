@@ -62,8 +62,7 @@ def add_rows(kernels: KernelFile) -> Iterator[Row]:
         launch = model(kernels, "add", tensors, cores, side, side, tile, slots, bypass, *addresses)
         if not torch.equal(tensors["z"], exact):
             raise SystemExit(f"Add with {name} gave wrong values")
-        # The model has no latency under load, which slows many cores that each wait for one small tile.
-        yield Row(f"Add, {name}", "total us", total, launch.micros, name != "8 KiB tiles")
+        yield Row(f"Add, {name}", "total us", total, launch.micros)
         yield Row(f"Add, {name}", "vector us", vector, launch.busy_micros["vector"])
 
 

@@ -27,6 +27,10 @@ void ascsim_stop_on_interrupt(bool stops);
 // The cycle model's constants, as a JSON array of {name, value, source}.
 const char* ascsim_constants();
 
+// The least time of a launch on all cores that moves these bytes, under the present settings. Writes NaN for
+// a chip that has no cycle model. Returns as ascsim_configure does.
+const char* ascsim_floor_micros(const char* soc, double readBytes, double writtenBytes, double* micros);
+
 struct AscsimArgument {
     const char* name;
     int32_t role;  // an ascsim::ArgumentRole

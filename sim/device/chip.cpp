@@ -50,7 +50,7 @@ Chip::Chip(const KernelLaunch& kernel, Settings chosen)
     : launch(kernel),
       model(*kernel.chip),
       settings(std::move(chosen)),
-      timing(model, settings),
+      timing(model, settings, kernel.blockDim),
       memory(kernel, timing, !settings.timingOnly),
       scalarCaches(memory) {
     for (const KernelArgument& argument : launch.arguments) {

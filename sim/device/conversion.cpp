@@ -87,10 +87,6 @@ void RequireCast(Type to, Type from, Rounding rounding) {
         wanted = isDirected ? nullptr : "CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND or CAST_TRUNC";
     } else if (from == Type::kInt32 && to == Type::kFloat) {
         wanted = rounding != Rounding::kOdd ? nullptr : "any mode but CAST_ODD";
-    } else if (from != Type::kFloat || to != Type::kHalf) {
-        Refuse(Check::kDtype,
-               Text("no conversion from ", from, " to ", to,
-                    ": the simulator has those between float and half, bfloat16_t or int32_t"));
     }
     if (wanted != nullptr) {
         Refuse(Check::kDtype, Text("from ", from, " to ", to, " takes ", wanted));

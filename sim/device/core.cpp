@@ -90,7 +90,7 @@ bool Core::Follows(Pipe pipe, const Stamp& earlier) const {
 }
 
 void Core::EnterBlock(const void* address) {
-    isFetching_ = settings.timedAlone && fetchedBlocks_.insert(address).second;
+    isFetching_ = fetchedBlocks_.insert(address).second;
     SpendScalar(settings.basic_block_cycles);
 }
 

@@ -74,6 +74,7 @@ struct Core {
     std::map<std::tuple<Pipe, Pipe, int64_t>, std::string> flagSetters;  // while listing syncs
     uintptr_t polledAddress = 0;
     uint64_t polls = 0;
+    int tilingReads = 0;
 
 private:
     struct Flag {
@@ -87,7 +88,7 @@ private:
     void CheckAgainst(Pipe other, Pipe pipe, const LocalAccess& access);
 
     std::array<std::array<std::array<std::optional<Flag>, kEventIds>, kPipes>, kPipes> flags_;
-    std::unordered_set<const void*> fetchedBlocks_;  // only when the kernel is timed alone
+    std::unordered_set<const void*> fetchedBlocks_;
     bool isFetching_ = false;
 };
 

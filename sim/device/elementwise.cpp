@@ -178,13 +178,10 @@ void RunElementwise(Core& core, const VectorCall& call) {
         read(call.dst, "dst", Overlap::kInPlace);
     }
 
-    const bool isCounted = active.isPacked || core.modes.isCounter;
-    const bool isRagged = isCounted && HasTwoSources(call.op) && active.lastLanes != active.perRepeat;
     if (countsEachRepeat) {
         IssueLongCopy(core, dst, sources.footprints[0]);
     } else {
-        IssueVector(core, call.op, dst, sources.footprints.data(), sources.count,
-                    isRagged ? core.settings.ragged_count_cycles : 0);
+        IssueVector(core, call.op, dst, sources.footprints.data(), sources.count);
     }
     if (core.settings.timingOnly) {
         return;

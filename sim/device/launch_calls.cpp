@@ -6,17 +6,6 @@
 #include "fault.h"
 
 namespace ascsim {
-namespace {
-
-void Declare(Core& core, bool mayCrossSync, bool isVectorKernel) {
-    if (!isVectorKernel) {
-        Refuse(Check::kLaunch,
-               "the simulator has vector cores only: use KERNEL_TYPE_AIV_ONLY or _MIX_AIV_1_0");
-    }
-    core.mayCrossSync = mayCrossSync;
-}
-
-}  // namespace
 
 int64_t BlockIndex() {
     return RunningCore().index;
@@ -33,19 +22,19 @@ bool MatchTilingKey(uint64_t key) {
     return key == chip.launch.tilingKey;
 }
 
-void DeclareKernelType(bool mayCrossSync, bool isVectorKernel, Site site) {
+void DeclareKernelType(bool mayCrossSync, Site site) {
     OnCore("KERNEL_TASK_TYPE_DEFAULT", site, [&](Core& core) {
         if (!core.typeIsForKey) {
-            Declare(core, mayCrossSync, isVectorKernel);
+            core.mayCrossSync = mayCrossSync;
         }
     });
 }
 
-void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, bool isVectorKernel, Site site) {
+void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, Site site) {
     OnCore("KERNEL_TASK_TYPE", site, [&](Core& core) {
         if (key == core.chip.launch.tilingKey) {
             core.typeIsForKey = true;
-            Declare(core, mayCrossSync, isVectorKernel);
+            core.mayCrossSync = mayCrossSync;
         }
     });
 }
@@ -54,8 +43,8 @@ void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site) {
     OnCore("GET_TILING_DATA", site, [&](Core& core) {
         core.chip.memory.Locate({tiling, tiling, false}, 1, static_cast<int64_t>(bytes), 0, false);
         std::memcpy(data, reinterpret_cast<const void*>(tiling), bytes);
-        // CANN moves it from the Unified Buffer to the stack in words of 8 bytes. The launch covers its
-        // fetch.
+        // The launch is charged for the copy to the Unified Buffer. From there CANN moves words of 8 bytes.
+        core.chip.report.tilingReads = std::max(core.chip.report.tilingReads, ++core.tilingReads);
         const double cycles = std::ceil(static_cast<double>(bytes) / 8) * core.settings.scalar_access_cycles;
         core.timeline.Enqueue(Pipe::kScalar, core.timeline.Now() + cycles);
     });

@@ -13,11 +13,19 @@ double UsableL2Bytes(const ChipInfo& chip, const Settings& settings) {
     return static_cast<double>(chip.l2Bytes) * settings.l2_usable_share;
 }
 
+// The traffic that L2 takes in before it must write back. In a step it has no room: each write pushes out an
+// earlier kernel's.
+double FreeL2Bytes(const ChipInfo& chip, const Settings& settings) {
+    return settings.timedAlone ? UsableL2Bytes(chip, settings) : 0;
+}
+
 }  // namespace
 
-double WriteBackBytes(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes) {
-    const double evictedShare = std::max(0.0, 1 - UsableL2Bytes(chip, settings) / (readBytes + writtenBytes));
-    return writtenBytes * (settings.timedAlone ? evictedShare * settings.write_back_cost : 1);
+double StreamNs(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes) {
+    const double evictedShare =
+        std::max(0.0, 1 - FreeL2Bytes(chip, settings) / std::max(1.0, readBytes + writtenBytes));
+    return (readBytes + writtenBytes * evictedShare * settings.write_back_cost) /
+           (chip.hbmGbPerSecond * settings.hbm_scale);
 }
 
 double Channel::Book(double start, double bytes, double coreRate) {
@@ -38,12 +46,14 @@ double Channel::Book(double start, double bytes, double coreRate) {
     return now;
 }
 
-MemorySystem::MemorySystem(const ChipInfo& chip, const Settings& settings)
+MemorySystem::MemorySystem(const ChipInfo& chip, const Settings& settings, uint32_t cores)
     : chip_(chip),
       settings_(settings),
       l2Bytes_(static_cast<uint64_t>(UsableL2Bytes(chip, settings))),
+      readLatencyNs_(settings.read_latency_ns + settings.read_queueing_ns * cores),
       hbm_(chip.hbmGbPerSecond * settings.hbm_scale / chip.gigahertz),
-      l2_(settings.l2_gb_per_s / chip.gigahertz) {}
+      l2_(settings.l2_gb_per_s / chip.gigahertz),
+      shifters_(cores) {}
 
 void MemorySystem::AddRegion(int64_t bytes) {
     // calloc, because it leaves the pages of a large, sparsely used argument untouched.
@@ -84,8 +94,9 @@ bool MemorySystem::TouchL2(size_t region, int64_t offset, int64_t bytes, bool is
 
 // Writes back what later traffic has pushed out of L2, and returns when the room is free.
 double MemorySystem::Evict(double start) {
+    const auto room = static_cast<uint64_t>(FreeL2Bytes(chip_, settings_));
     double bytes = 0;
-    while (!heldWrites_.empty() && filledBytes_ - heldWrites_.front().filledBytes >= l2Bytes_) {
+    while (!heldWrites_.empty() && filledBytes_ - heldWrites_.front().filledBytes >= room) {
         bytes += heldWrites_.front().bytes;
         heldWrites_.pop_front();
     }
@@ -103,7 +114,7 @@ MemorySystem::Timing MemorySystem::Transfer(const GlobalSpan& span, bool isWrite
         (isHit ? l2Bytes : hbmBytes) += RequestedBytes(offset, span.bytes);
         unalignedBursts += (offset | span.bytes) % kBlockBytes != 0 ? 1 : 0;
     }
-    if (settings_.timedAlone && isWrite && !bypassL2 && hbmBytes > 0) {
+    if (isWrite && !bypassL2 && hbmBytes > 0) {
         heldWrites_.push_back({filledBytes_, hbmBytes});
         l2Bytes += std::exchange(hbmBytes, 0);
     }
@@ -112,9 +123,10 @@ MemorySystem::Timing MemorySystem::Transfer(const GlobalSpan& span, bool isWrite
     const double coreRate = peak * settings_.core_rate_share / chip_.gigahertz;
     const double fetched = hbm_.Book(Evict(start), hbmBytes, coreRate);
     const double moved = l2_.Book(fetched, l2Bytes, isWrite ? coreRate : peak / chip_.gigahertz);
-    const double shifted = moved + unalignedBursts * settings_.unaligned_burst_ns * chip_.gigahertz;
-    const double readLatency = hbmBytes > 0 ? settings_.read_latency_ns : settings_.l2_read_latency_ns;
-    const double free = std::max(shifted, start + settings_.copy_interval_cycles);
+    const double shifted =
+        shifters_.Book(start, unalignedBursts * settings_.unaligned_burst_ns * chip_.gigahertz, 1);
+    const double readLatency = hbmBytes > 0 ? readLatencyNs_ : settings_.l2_read_latency_ns;
+    const double free = std::max({moved, shifted, start + settings_.copy_interval_cycles});
     return {free, free + (isWrite ? settings_.write_latency_ns : readLatency) * chip_.gigahertz};
 }
 

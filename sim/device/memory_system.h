@@ -44,8 +44,8 @@ private:
     std::vector<Slice> slices_;
 };
 
-// What HBM is charged for the writes of a launch that streams through memory once.
-double WriteBackBytes(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes);
+// How long memory is busy with a launch that reads and writes each of these bytes once.
+double StreamNs(const ChipInfo& chip, const Settings& settings, double readBytes, double writtenBytes);
 
 class MemorySystem {
 public:
@@ -54,7 +54,7 @@ public:
         double landed;
     };
 
-    MemorySystem(const ChipInfo& chip, const Settings& settings);
+    MemorySystem(const ChipInfo& chip, const Settings& settings, uint32_t cores);
 
     void AddRegion(int64_t bytes);
     Timing Transfer(const GlobalSpan& span, bool isWrite, bool bypassL2, double start);
@@ -68,8 +68,10 @@ private:
     const ChipInfo& chip_;
     const Settings& settings_;
     const uint64_t l2Bytes_;  // usable
+    const double readLatencyNs_;
     Channel hbm_;
     Channel l2_;
+    Channel shifters_;  // in cycles of one core's unit, which realigns the bursts of both directions
     // For each 128-byte sector: twice the KiB that L2 had taken in at its last use, plus 1 if it is dirty.
     std::vector<std::unique_ptr<uint32_t[], void (*)(void*)>> lastUse_;
     std::vector<int64_t> regionBytes_;
@@ -79,7 +81,7 @@ private:
         uint64_t filledBytes;  // when it was made
         double bytes;
     };
-    std::deque<HeldWrite> heldWrites_;  // oldest first; only when the kernel is timed alone
+    std::deque<HeldWrite> heldWrites_;  // oldest first
 };
 
 }  // namespace ascsim

@@ -21,24 +21,25 @@ constexpr ChipInfo A2(const char* name, const char* unit, uint32_t cores, uint64
 // The banks and rates are a 910B1's, and only decide in which order cores take their turns.
 constexpr ChipInfo A950(const char* name, uint32_t cores, double gigahertz) {
     return {name, "ascend950", Architecture::k950, cores, 248 * kKiB, 0, 16, 64 * kKiB, 128 * kMiB, 16 * kMiB,
-            gigahertz, 1530, 220, 187};
+            gigahertz, 1440, 220, 187};
 }
 
-// Cores, L2 and clock: CANN's platform files. One core's rates: msopprof. Memory bandwidth: measured
-// for 910B1 (ADD); for the others assumed, from the 1.6 and 0.8 TB/s that CANN quotes for unnamed chips.
+// Cores, L2 and clock: CANN's platform files, but ARC's clock for the 910B4 and 910B4-1. One core's rates:
+// msopprof. Memory's read rate: measured on a 910B1 (COPY), and taken for all whose memory is nominally as
+// fast. ARC gives the 910B4 half the rate of the 910B4-1.
 constexpr ChipInfo kChips[] = {
     // SoC               compute unit    cores L2   GHz   HBM   in   out (GB/s)
-    A2("Ascend910B1",    "ascend910b",   48,   192, 1.85, 1530, 220, 187),
-    A2("Ascend910B2",    "ascend910b",   48,   192, 1.80, 1530, 214, 182),
-    A2("Ascend910B3",    "ascend910b",   40,   192, 1.80, 1600, 214, 182),
-    A2("Ascend910B4",    "ascend910b",   40,    96, 1.50,  800, 195, 177),
-    A2("Ascend910B4-1",  "ascend910b",   40,   168, 1.50,  800, 195, 177),
-    A2("Ascend910_9391", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
-    A2("Ascend910_9392", "ascend910_93", 48,   192, 1.85, 1530, 220, 187),
-    A2("Ascend910_9381", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
-    A2("Ascend910_9382", "ascend910_93", 48,   192, 1.80, 1530, 214, 182),
-    A2("Ascend910_9372", "ascend910_93", 40,   192, 1.80, 1600, 214, 182),
-    A2("Ascend910_9362", "ascend910_93", 40,   168, 1.50,  800, 195, 177),
+    A2("Ascend910B1",    "ascend910b",   48,   192, 1.85, 1440, 220, 187),
+    A2("Ascend910B2",    "ascend910b",   48,   192, 1.80, 1440, 214, 182),
+    A2("Ascend910B3",    "ascend910b",   40,   192, 1.80, 1440, 214, 182),
+    A2("Ascend910B4",    "ascend910b",   40,    96, 1.65,  720, 195, 177),
+    A2("Ascend910B4-1",  "ascend910b",   40,   168, 1.65, 1440, 195, 177),
+    A2("Ascend910_9391", "ascend910_93", 48,   192, 1.85, 1440, 220, 187),
+    A2("Ascend910_9392", "ascend910_93", 48,   192, 1.85, 1440, 220, 187),
+    A2("Ascend910_9381", "ascend910_93", 48,   192, 1.80, 1440, 214, 182),
+    A2("Ascend910_9382", "ascend910_93", 48,   192, 1.80, 1440, 214, 182),
+    A2("Ascend910_9372", "ascend910_93", 40,   192, 1.80, 1440, 214, 182),
+    A2("Ascend910_9362", "ascend910_93", 40,   168, 1.50, 1440, 195, 177),
     A950("Ascend950PR_9579", 56, 1.65),
     A950("Ascend950PR_9599", 72, 1.80),
 };

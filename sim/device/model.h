@@ -1,6 +1,7 @@
 // Every number that the simulator knows of the hardware, and the switches that a user may turn.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -23,49 +24,45 @@ constexpr int64_t RoundUpToBlock(int64_t bytes) {
 // Name, value, source. The sources are spelt out in docs/cycle-model.md.
 // clang-format off
 #define ASCSIM_CONSTANTS(X) \
-    X(launch_ns,                     6000, "ADD: task time minus core time is 2.5 to 9.4 us on 48 cores; with fetching the code") \
-    X(bare_launch_ns,                2500, "ADD: the least of those; for a kernel timed alone, which pays for its code below") \
-    X(code_fetch_cycles,               12, "fitted: RMSNORM, merged rows; for each scalar cycle of code that runs for the first time") \
-    X(hbm_scale,                       1, "multiplies the chip's memory bandwidth") \
-    X(l2_gb_per_s,                  5200, "COPY") \
-    X(l2_usable_share,              0.67, "fitted: SIGMOID from 199 MB up; what a stream fills of L2 before it evicts") \
-    X(write_back_cost,               1.35, "fitted: SIGMOID at 537 MB; memory turns round between reads and writes") \
-    X(unaligned_burst_ns,              40, "fitted: RMSNORM with 2 columns; a burst that starts or ends inside a block") \
+    X(launch_ns,                      500, "ADD: task time minus core time on one core") \
+    X(argument_read_ns,                60, "fitted: for each core; all read the tiling data from one address, and are served in turn") \
+    X(code_fetch_cycles,               14, "fitted: for each scalar cycle of code that a core runs for the first time") \
+    X(hbm_scale,                        1, "multiplies the chip's memory bandwidth") \
+    X(l2_gb_per_s,                   5200, "COPY") \
+    X(l2_usable_share,               0.72, "fitted: what a stream fills of L2 before it evicts") \
+    X(write_back_cost,                1.4, "fitted: memory turns round between reads and writes") \
+    X(unaligned_burst_ns,              23, "fitted: a burst that starts or ends inside a block, in either direction") \
     X(core_rate_share,               0.35, "KPP: one core reads 68 to 77 GiB/s of its peak of 220 GB/s") \
-    X(read_latency_ns,                165, "fitted: ADD on one core, total time") \
-    X(l2_read_latency_ns,            115, "PTO") \
-    X(write_latency_ns,                40, "fitted: ADD on one core, copy-out time") \
-    X(copy_interval_cycles,           20, "fitted: COPY, one 128 B burst per instruction") \
-    X(request_128_overhead,         1.09, "fitted: COPY, 64 bursts of 128 B per instruction") \
-    X(request_256_overhead,         1.03, "assumed: the same cost per request") \
-    X(vector_fixed_cycles,            24, "ADD, BANK, PTO") \
-    X(vector_overlap,                  0, "assumed: share of the fixed cost hidden if no barrier follows; PTO has 1") \
-    X(vector_repeat_cycles,            1, "THEORY") \
-    X(ragged_count_cycles,            16, "PTO") \
-    X(multiply_add_repeat_cycles,      2, "THEORY") \
-    X(multiply_add_colliding_cycles,   6, "KPP; assumed to be the case of three operands in one bank group") \
-    X(divide_repeat_cycles,            4, "PTO") \
-    X(divide_fixed_cycles,            31, "PTO") \
-    X(function_repeat_cycles,          2, "PTO: Exp, Ln, Sqrt") \
-    X(exp_fixed_cycles,               31, "PTO") \
-    X(ln_fixed_cycles,                33, "PTO") \
-    X(sqrt_fixed_cycles,              39, "PTO") \
-    X(block_reduce_fixed_cycles,      38, "PTO") \
-    X(whole_reduce_repeat_cycles,      7, "PTO") \
-    X(whole_reduce_fixed_cycles,      46, "PTO") \
-    X(transpose_repeat_cycles,         2, "THEORY") \
-    X(gather_elements_per_cycle,       5, "THEORY") \
-    X(gather_mask_repeat_cycles,       2, "THEORY") \
-    X(address_list_cycles,            64, "assumed: two scalar cycles for each address of a TransDataTo5HD") \
-    X(basic_block_cycles,              5, "ADD: about one cycle for each scalar instruction, and five in a block") \
-    X(issue_cycles,                    6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
-    X(sync_issue_cycles,               2, "ADD: the same") \
-    X(scalar_access_cycles,           11, "ADD: 34 cycles for two reads and a write") \
-    X(queue_call_cycles,               28, "fitted: RMSNORM, a row at a time") \
-    X(run_ahead_instructions,          16, "fitted: RMSNORM, merged rows; a call's mask settings take places in the queue too") \
-    X(flag_cycles,                    10, "assumed") \
-    X(scalar_flag_cycles,             30, "assumed: each leg of a vector, scalar, vector round trip") \
-    X(sync_all_ns,                  1000, "assumed")
+    X(read_latency_ns,                160, "ADD: one core, total time") \
+    X(read_queueing_ns,               2.3, "fitted: more latency for each core of the launch") \
+    X(l2_read_latency_ns,             115, "PTO") \
+    X(write_latency_ns,                40, "ADD: one core, copy-out time") \
+    X(copy_interval_cycles,            20, "COPY: one 128 B burst per instruction") \
+    X(request_128_overhead,          1.09, "COPY: 64 bursts of 128 B per instruction") \
+    X(request_256_overhead,          1.03, "assumed: the same cost per request") \
+    X(vector_start_cycles,             14, "ARC: the part of a fixed cost that the next instruction cannot overlap") \
+    X(vector_fixed_cycles,             22, "ADD: 5 more than the latency in ARC, as are the next two") \
+    X(function_fixed_cycles,           30, "ARC: Div, Exp, Ln, Sqrt, BlockReduceSum") \
+    X(whole_sum_fixed_cycles,          37, "ARC") \
+    X(vector_repeat_cycles,             1, "THEORY, ARC") \
+    X(function_repeat_cycles,           2, "THEORY, ARC: Div, Exp, Ln, Sqrt") \
+    X(divide_colliding_cycles,          4, "ARC: both sources in one bank group") \
+    X(multiply_add_repeat_cycles,       2, "THEORY") \
+    X(multiply_add_colliding_cycles,    6, "KPP; assumed to be the case of three operands in one bank group") \
+    X(whole_reduce_repeat_cycles,       7, "THEORY, ARC") \
+    X(transpose_repeat_cycles,          2, "THEORY") \
+    X(gather_elements_per_cycle,        5, "THEORY") \
+    X(gather_mask_repeat_cycles,        2, "THEORY") \
+    X(address_list_cycles,             64, "assumed: two scalar cycles for each address of a TransDataTo5HD") \
+    X(basic_block_cycles,               7, "fitted: the instructions of a block, and its branch") \
+    X(issue_cycles,                     6, "ADD: 26 to 61 scalar cycles for 4 instructions and 8 flags") \
+    X(sync_issue_cycles,                2, "ADD: the same") \
+    X(scalar_access_cycles,            11, "ADD: 34 cycles for two reads and a write") \
+    X(queue_call_cycles,               11, "fitted: besides its flags") \
+    X(run_ahead_instructions,          16, "fitted: a call's mask settings take places in the queue too") \
+    X(flag_cycles,                     10, "assumed") \
+    X(scalar_flag_cycles,              30, "assumed: each leg of a vector, scalar, vector round trip") \
+    X(sync_all_ns,                   1000, "assumed")
 // clang-format on
 
 struct Settings {
@@ -76,7 +73,7 @@ struct Settings {
     bool autoSync = false;         // add the syncs that CANN's compiler adds by default
     bool keepGoing = false;        // record alarms instead of failing at the first
     bool fuseMultiplyAdd = false;  // one rounding instead of two; CANN does not say which
-    bool timedAlone = false;       // as a profiler times one kernel: from an empty L2, and not its write-back
+    bool timedAlone = false;       // L2 starts empty, where in a step it is full of earlier kernels' writes
     bool timingOnly = false;       // compute and move no data, and so check nothing that depends on it
     bool record = false;
     bool trace = false;
@@ -86,7 +83,10 @@ struct Settings {
     std::string droppedSync;    // the name of a sync that is to order nothing
     bool dropOutright = false;  // and, if it is a flag, not to be set or waited for at all
 
-    double LaunchNs() const { return timedAlone ? bare_launch_ns : launch_ns; }
+    // `reads` counts GET_TILING_DATA. A kernel that has none still reads its arguments.
+    double LaunchNs(uint32_t cores, int reads = 1) const {
+        return launch_ns + argument_read_ns * cores * std::max(reads, 1);
+    }
     // The mutation run looks for hazards even where it computes no values.
     bool ChecksOrder() const { return !timingOnly || !droppedSync.empty(); }
 };

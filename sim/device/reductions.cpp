@@ -220,7 +220,7 @@ void ReduceSumOfCount(const VectorCall& call, Site site) {
         core.RequireValid(call.dst.at, dst, "dst", element.bytes);
         const Settings& settings = core.settings;
         core.Execute(core.Issue(Pipe::kVector, {source, false}),
-                     settings.whole_reduce_fixed_cycles +
+                     settings.whole_sum_fixed_cycles +
                          settings.whole_reduce_repeat_cycles * static_cast<double>(source.repeats));
         float sum = -0.0F;
         Taint taint = kClean;

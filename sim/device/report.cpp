@@ -43,7 +43,8 @@ std::string Report::ToJson(const KernelLaunch& launch, const Settings& settings)
     json.Open('{').Member("op", launch.opType).Member("soc", chip.socName).Member("cores", launch.blockDim);
     json.Member("is_timed", chip.IsTimed());
     json.Member("tiling_key", launch.tilingKey).Member("instructions", instructions);
-    json.Member("micros", micros(cycles) + settings.LaunchNs() / 1000).Member("core_micros", micros(cycles));
+    json.Member("micros", micros(cycles) + settings.LaunchNs(launch.blockDim, tilingReads) / 1000)
+        .Member("core_micros", micros(cycles));
     json.Member("gm_bytes", globalBytes).Member("workspace_bytes", UserWorkspaceBytes(launch));
     json.Member("memory_gb_per_s", chip.hbmGbPerSecond * settings.hbm_scale);
     json.Member("ub_bytes", unifiedBufferBytes).Key("busy_micros").Open('{');
@@ -82,12 +83,11 @@ std::string Report::ToJson(const KernelLaunch& launch, const Settings& settings)
 // stream at the full rate, however short the runs of adjacent elements are.
 std::string CopyToJson(const ChipInfo& chip, const Settings& settings, uint64_t readBytes,
                        uint64_t writtenBytes) {
-    const double cyclesPerByte = chip.gigahertz / (chip.hbmGbPerSecond * settings.hbm_scale);
-    const auto written = static_cast<double>(writtenBytes);
-    const auto read = static_cast<double>(readBytes);
     Report report;
     report.globalBytes = readBytes + writtenBytes;
-    report.hbmBusyCycles = (read + WriteBackBytes(chip, settings, read, written)) * cyclesPerByte;
+    report.hbmBusyCycles =
+        StreamNs(chip, settings, static_cast<double>(readBytes), static_cast<double>(writtenBytes)) *
+        chip.gigahertz;
     report.cycles =
         report.hbmBusyCycles + (settings.read_latency_ns + settings.write_latency_ns) * chip.gigahertz;
     const KernelArgument workspace{"", ArgumentRole::kWorkspace, nullptr,

@@ -46,6 +46,7 @@ public:
     double hbmBusyCycles = 0;
     uint64_t globalBytes = 0;
     uint64_t instructions = 0;
+    int tilingReads = 0;  // by one core
     int64_t unifiedBufferBytes = 0;
     std::set<std::string> syncs;
     std::vector<TraceEvent> trace;

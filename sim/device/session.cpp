@@ -1,5 +1,6 @@
 #include "session.h"
 
+#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -8,6 +9,7 @@
 
 #include "c_api.h"
 #include "json.h"
+#include "memory_system.h"
 
 namespace ascsim {
 namespace {
@@ -94,6 +96,17 @@ const char* ascsim_take_log(const char* name) {
 
 const char* ascsim_take_launches() {
     return ascsim_take_log("");
+}
+
+const char* ascsim_floor_micros(const char* soc, double readBytes, double writtenBytes, double* micros) {
+    using namespace ascsim;
+    return RefusalOf([&] {
+        const ChipInfo& chip = FindChip(soc);
+        const Settings settings = CurrentSettings();
+        const double ns =
+            settings.LaunchNs(chip.vectorCores) + StreamNs(chip, settings, readBytes, writtenBytes);
+        *micros = chip.IsTimed() ? ns / 1000 : NAN;
+    });
 }
 
 const char* ascsim_constants() {

@@ -12,26 +12,25 @@ namespace {
 struct Rate {
     double perRepeat;
     double fixed;
+    double colliding = 0;  // for a repeat whose sources all meet in one bank group
 };
 
 Rate RateOf(const Settings& settings, Op op) {
     switch (op) {
         case Op::kDiv:
-            return {settings.divide_repeat_cycles, settings.divide_fixed_cycles};
+            return {settings.function_repeat_cycles, settings.function_fixed_cycles,
+                    settings.divide_colliding_cycles};
         case Op::kExp:
-            return {settings.function_repeat_cycles, settings.exp_fixed_cycles};
         case Op::kLn:
-            return {settings.function_repeat_cycles, settings.ln_fixed_cycles};
         case Op::kSqrt:
-            return {settings.function_repeat_cycles, settings.sqrt_fixed_cycles};
+            return {settings.function_repeat_cycles, settings.function_fixed_cycles};
         case Op::kBlockReduceSum:
-        case Op::kBlockReduceMax:
-        case Op::kBlockReduceMin:
-            return {settings.vector_repeat_cycles, settings.block_reduce_fixed_cycles};
+            return {settings.vector_repeat_cycles, settings.function_fixed_cycles};
         case Op::kWholeReduceSum:
+            return {settings.whole_reduce_repeat_cycles, settings.whole_sum_fixed_cycles};
         case Op::kWholeReduceMax:
         case Op::kWholeReduceMin:
-            return {settings.whole_reduce_repeat_cycles, settings.whole_reduce_fixed_cycles};
+            return {settings.whole_reduce_repeat_cycles, settings.vector_fixed_cycles};
         default:
             return {settings.vector_repeat_cycles, settings.vector_fixed_cycles};
     }
@@ -68,12 +67,12 @@ private:
 struct Repeats {
     const ChipInfo* chip = nullptr;
     double perRepeat = 0;
-    double threeCollidingCycles = 0;
+    double collidingCycles = 0;
     Footprint dst;
     std::array<Footprint, 3> sources;  // an unused one has no bytes
 
     auto Key() const {
-        return std::tuple_cat(std::tie(chip, perRepeat, threeCollidingCycles), dst.Key(), sources[0].Key(),
+        return std::tuple_cat(std::tie(chip, perRepeat, collidingCycles), dst.Key(), sources[0].Key(),
                               sources[1].Key(), sources[2].Key());
     }
 
@@ -98,8 +97,8 @@ struct Repeats {
                 earlierWrites.Add(dst, repeat > 0 ? repeat - 1 : kBankGroups - 1);
             }
             double cycles = std::max({perRepeat, 1.0 * reads.deepest, 1.0 * writes.deepest});
-            if (reads.deepest >= 3) {
-                cycles = std::max(cycles, threeCollidingCycles);
+            if (reads.deepest >= (sources[2].bytes > 0 ? 3 : 2)) {
+                cycles = std::max(cycles, collidingCycles);
             }
             prompt += (reads.banks & writes.banks) != 0 ? std::max(cycles, 2.0) : cycles;
             delayed += (reads.banks & earlierWrites.banks) != 0 ? std::max(cycles, 2.0) : cycles;
@@ -133,13 +132,9 @@ VectorCost CostOf(const Settings& settings, Op op, const Footprint& dst, const F
     const bool readsThree = count == 3 && sources[0].Key() != sources[1].Key() &&
                             sources[0].Key() != sources[2].Key() && sources[1].Key() != sources[2].Key();
     if (readsThree) {
-        rate.perRepeat = settings.multiply_add_repeat_cycles;
+        rate = {settings.multiply_add_repeat_cycles, rate.fixed, settings.multiply_add_colliding_cycles};
     }
-    Repeats work{&RunningCore().chip.model,
-                 rate.perRepeat,
-                 readsThree ? settings.multiply_add_colliding_cycles : 0,
-                 dst,
-                 {}};
+    Repeats work{&RunningCore().chip.model, rate.perRepeat, rate.colliding, dst, {}};
     std::copy_n(sources, count, work.sources.begin());
     const double streaming = RememberedCycles(work);
     const auto repeats = static_cast<double>(dst.repeats);

@@ -162,23 +162,20 @@ bool CheckOverlap(const Footprint& dst, const Footprint& source, Overlap allowed
     return false;
 }
 
-void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sources, size_t count,
-                 double extraCycles) {
+void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sources, size_t count) {
     std::array<LocalAccess, 4> accesses;
     for (size_t source = 0; source < count; ++source) {
         accesses[source] = {sources[source], false};
     }
     accesses[count] = {dst, true};
-    VectorCost cost = CostOf(core.settings, op, dst, sources, count);
-    cost.cycles += extraCycles;
-    IssueVector(core, accesses.data(), count + 1, cost);
+    IssueVector(core, accesses.data(), count + 1, CostOf(core.settings, op, dst, sources, count));
 }
 
 void IssueVector(Core& core, const LocalAccess* accesses, size_t count, const VectorCost& cost) {
     const Stamp stamp = core.Issue(Pipe::kVector, accesses, count);
     const double start = core.timeline.Enqueue(Pipe::kVector);
     const double landed = start + cost.cycles;
-    const double hidden = std::min(core.settings.vector_overlap, 1.0) * cost.fixedCycles;
+    const double hidden = std::max(0.0, cost.fixedCycles - core.settings.vector_start_cycles);
     core.Occupy(stamp, start, landed - hidden, landed, cost.conflictCycles);
 }
 

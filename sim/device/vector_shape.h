@@ -55,8 +55,7 @@ enum class Overlap : uint8_t {
 bool CheckOverlap(const Footprint& dst, const Footprint& source, Overlap allowed, const char* name);
 
 // Orders and times an instruction whose operands have been checked.
-void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sources, size_t count,
-                 double extraCycles = 0);
+void IssueVector(Core& core, Op op, const Footprint& dst, const Footprint* sources, size_t count);
 void IssueVector(Core& core, const LocalAccess* accesses, size_t count, const VectorCost& cost);
 
 // The taint of a value computed from a byte with this taint: never-written bytes gain the reader's name.

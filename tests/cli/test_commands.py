@@ -122,10 +122,11 @@ def test_bench_measures_steps_and_bare_operators(run_json):
 
 def test_bench_models_both_chips(run_json):
     rows = run_json("bench", "ada_layer_norm/plain", "--backend", "sim", *QUICK)["sim"]
-    operands_bytes = 2 * 2048 + 2 * 256 + 2 * 64
-    for row, soc, bytes_per_micro in zip(rows, ("Ascend910B1", "Ascend910B3"), (1.53e6, 1.6e6), strict=True):
+    read, written = 2048 + 2 * 256, 2048 + 2 * 64
+    operands_bytes, charged_bytes = read + written, read + 1.4 * written
+    for row, soc, cores in zip(rows, ("Ascend910B1", "Ascend910B3"), (48, 40), strict=True):
         assert (row["soc"], row["launches"], row["unavoidable_bytes"]) == (soc, 3, operands_bytes)
-        assert row["floor_micros"] == pytest.approx(6 + operands_bytes / bytes_per_micro, abs=1e-5)
+        assert row["floor_micros"] == pytest.approx(0.5 + 0.06 * cores + charged_bytes / 1.44e6, abs=1e-5)
         assert row["micros"] > row["floor_micros"]
 
 

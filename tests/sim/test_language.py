@@ -60,6 +60,12 @@ RULES = [
     ),
     ("Cast bfloat16_t to float", "Add(tb, tb, tb, 8);", "Duplicate(tb, b, 8);"),
     ("no matching function", "Muls(t, t, 2.0, 8);", "Muls(t, t, 2.0F, 8);"),
+    ("casts only between", "Cast(tb, tb, RoundMode::CAST_NONE, 8);", "Cast(t, tb, RoundMode::CAST_NONE, 8);"),
+    (
+        "vector cores only",
+        "KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);",
+        "KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);",
+    ),
     ("PIPE_S", "PipeBarrier<PIPE_S>();", "PipeBarrier<PIPE_ALL>();"),
     ("TILING_KEY_IS takes a number", "TILING_KEY_IS(kLanes);", "TILING_KEY_IS(64);"),
 ]

@@ -49,7 +49,7 @@ def test_overlapping_blocks_keep_their_own_chip_and_launches():
     both_open, first_closed = threading.Barrier(2, timeout=30), threading.Event()
 
     def block(soc, launch_ns, closes_first):
-        with normkit.simulate(soc, constants={"launch_ns": launch_ns}) as run:
+        with normkit.simulate(soc, constants={"launch_ns": launch_ns, "argument_read_ns": 0}) as run:
             both_open.wait()
             normkit.rms_norm(torch.ones(2, 8), (8,))
             both_open.wait()

@@ -12,7 +12,7 @@ import torch
 import normkit
 from normkit.kernel_file import KernelFile
 from normkit.tools.cli import main
-from normkit.tools.simulation import model_constants
+from normkit.tools.simulation import floor_micros, model_constants, record
 from support import run_interpreter
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +30,9 @@ def cycles(run_program):
     """What a program takes beyond the kernel's own set-up and the code that interprets it."""
 
     def measure(steps, constants=None, **options):
-        with normkit.simulate(constants={"basic_block_cycles": 0} | (constants or {})) as run:
+        with normkit.simulate(
+            constants={"basic_block_cycles": 0, "code_fetch_cycles": 0} | (constants or {})
+        ) as run:
             run_program(steps, floats=4096, **options)
             run_program(steps, floats=4096, **options | {"rounds": 0})
         return (run.launches[0].micros - run.launches[1].micros) * CYCLES_PER_MICRO
@@ -50,8 +52,8 @@ def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much(
 
 def test_pipes_overlap_unless_a_flag_chains_them(cycles):
     load, vector = cycles([LOAD]), cycles([VECTOR])
-    assert vector == pytest.approx(64 + 24, abs=10)
-    assert load == pytest.approx((16384 / (0.35 * 220) + 165) * 1.85, abs=10)
+    assert vector == pytest.approx(64 + 22, abs=10)
+    assert load == pytest.approx((16384 / (0.35 * 220) + 162) * 1.85, abs=10)
     assert cycles([LOAD, VECTOR]) == pytest.approx(load)
     assert cycles([LOAD, *fence(MTE2_V), VECTOR]) == pytest.approx(load + vector, abs=15)
 
@@ -63,12 +65,11 @@ def test_a_full_queue_stalls_the_other_pipes(cycles):
     assert cycles(steps, {"run_ahead_instructions": 200}) == pytest.approx(alone)
 
 
-def test_the_fixed_cost_overlaps_only_if_told_to_and_never_across_a_barrier(cycles):
+def test_a_part_of_the_fixed_cost_overlaps_but_never_across_a_barrier(cycles):
     apart = [("abs", 64 * row, 64 * row, 64) for row in range(100)]
     chained = [step for one in apart for step in (one, ("V",))]
-    assert cycles(apart) == pytest.approx(100 * 25, abs=10)
-    assert cycles(apart, {"vector_overlap": 1}) == pytest.approx(100 * 6, abs=30)
-    assert cycles(chained, {"vector_overlap": 1}) == pytest.approx(100 * 25, abs=10)
+    assert cycles(apart) == pytest.approx(100 * 15, abs=20)
+    assert cycles(chained) == pytest.approx(100 * 23, abs=10)
 
 
 def test_assumed_latencies_count_once_for_each_use(cycles):
@@ -115,12 +116,12 @@ def test_a_launch_reports_its_chip_and_its_traffic(soc, cores):
     (launch,) = run.launches
     assert (launch.op, launch.soc, launch.cores) == ("NkRowNorm", soc, cores)
     assert 1 <= launch.gm_bytes / (2 * out.nbytes) < 1.05
-    assert launch.micros == pytest.approx(launch.core_micros + 6)
+    assert launch.micros == pytest.approx(launch.core_micros + 0.5 + 0.06 * cores)
     assert launch.core_micros > launch.busy_micros["memory"] > 2 * out.nbytes / 1.6e6
 
 
 def test_blocks_nest_and_hear_other_threads():
-    with normkit.simulate("Ascend910B3", constants={"launch_ns": 0}) as outer:
+    with normkit.simulate("Ascend910B3", constants={"launch_ns": 1e6}) as outer:
         forward()
         with normkit.simulate() as inner:
             thread = threading.Thread(target=forward)
@@ -132,7 +133,7 @@ def test_blocks_nest_and_hear_other_threads():
     assert [launch.soc[-2:] for launch in outer.launches] == ["B3", "B1", "B3"]
     assert inner.launches == outer.launches[1:2]
     assert outer.launches[0] == outer.launches[2]
-    assert outer.launches[0].bottleneck != inner.launches[0].bottleneck == "launch"
+    assert inner.launches[0].bottleneck != outer.launches[0].bottleneck == "launch"
 
 
 @pytest.mark.parametrize(
@@ -212,7 +213,7 @@ def test_each_copy_of_a_strided_input_is_a_launch():
     assert (sliced.op, expanded.op, kernel.op) == ("Contiguous", "Contiguous", "NkAdaLayerNorm")
     assert (sliced.gm_bytes, expanded.gm_bytes) == (2 * x.nbytes, x.nbytes + x.nbytes // 64)
     assert sliced.workspace_bytes == expanded.workspace_bytes == x.nbytes
-    assert sliced.micros == pytest.approx(6 + 2 * x.nbytes / 1.53e6, abs=0.3)
+    assert sliced.micros == pytest.approx(floor_micros(x.nbytes, x.nbytes), abs=0.3)
 
 
 @pytest.mark.parametrize(("soc", "cores"), [("Ascend950PR_9579", 56), ("Ascend950PR_9599", 72)])
@@ -239,7 +240,7 @@ def test_the_kernel_s_blocks_cost_time_and_the_stand_in_s_code_does_not(tmp_path
             for (int left = *tiling; left > 0; --left) Step(LocalTensor<float>(TPosition::VECCALC, 0, 128));
         }""")
     kernel = KernelFile(source)
-    with normkit.simulate(constants={"basic_block_cycles": 1000}) as run:
+    with normkit.simulate(constants={"basic_block_cycles": 1000, "code_fetch_cycles": 0}) as run:
         for rounds in (100, 200):
             kernel.launch("Loop", {}, {}, tiling=bytes([rounds]))
     blocks = (run.launches[1].micros - run.launches[0].micros) * CYCLES_PER_MICRO / 1000 / 100
@@ -250,13 +251,13 @@ def test_only_a_burst_that_splits_a_block_pays_for_it():
     def extra_ns(width):
         micros = []
         for cost in (0, 10_000):
-            with normkit.simulate(constants={"unaligned_burst_ns": cost}) as run:
+            with normkit.simulate(constants={"unaligned_burst_ns": cost, "code_fetch_cycles": 0}) as run:
                 normkit.softmax(torch.ones(1, width))
             micros.append(run.micros)
         return (micros[1] - micros[0]) * 1000
 
     assert extra_ns(1032) == 0
-    assert extra_ns(1031) == pytest.approx(2 * 10_000)
+    assert extra_ns(1031) == pytest.approx(2 * 10_000, rel=0.05)
 
 
 def test_a_kernel_timed_alone_leaves_its_writes_in_l2():
@@ -265,7 +266,26 @@ def test_a_kernel_timed_alone_leaves_its_writes_in_l2():
     with normkit.simulate(timed_alone=True) as alone:
         forward(rows=960, width=1024)
     saved = in_a_step.launches[0].busy_micros["memory"] - alone.launches[0].busy_micros["memory"]
-    assert saved == pytest.approx(out.nbytes / 1.53e6, rel=0.05)
+    assert saved == pytest.approx(1.4 * out.nbytes / 1.44e6, rel=0.05)
+    assert in_a_step.launches[0].busy_micros["scalar"] == pytest.approx(
+        alone.launches[0].busy_micros["scalar"]
+    )
+
+
+@pytest.mark.parametrize("timed_alone", [False, True])
+@pytest.mark.parametrize("soc", ["Ascend910B1", "Ascend910B4"])
+def test_the_floor_charges_memory_as_a_kernel_is_charged(soc, timed_alone):
+    x = torch.empty(48 * 1024, 1024)
+    with record(soc, {"timing_only": 1, "timed_alone": int(timed_alone)}) as run:
+        normkit.softmax(x)
+        streaming = floor_micros(x.nbytes, x.nbytes, soc) - floor_micros(0, 0, soc)
+    assert run.launches[0].busy_micros["memory"] == pytest.approx(streaming, rel=0.01)
+
+
+def test_the_floor_needs_a_chip_with_a_model():
+    assert math.isnan(floor_micros(1, 1, "Ascend950PR_9579"))
+    with pytest.raises(ValueError, match="unknown chip"):
+        floor_micros(1, 1, "H100")
 
 
 def test_lines_can_name_their_callers():

@@ -52,4 +52,4 @@ def test_a_repeat_takes_two_cycles_or_one_for_each_block_of_a_bank_group(machine
             sources = range(SOURCE, SOURCE + 16 * pitch, pitch)
             transpose(machine, torch.zeros(IMAGE_BYTES // 4), 16, 16, 1, range(16), sources)
     cycles = [launch.busy_micros["vector"] * 1850 for launch in run.launches]
-    assert cycles == pytest.approx([24 + 16 * 2, 24 + 16 * 16], rel=1e-3)
+    assert cycles == pytest.approx([22 + 16 * 2, 22 + 16 * 16], rel=1e-3)

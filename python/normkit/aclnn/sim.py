@@ -29,7 +29,7 @@ def sim_library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(TOOLKIT / "lib64/libascsim.so"), mode=ctypes.RTLD_LOCAL)
     for name in ("take_errors", "soc", "op_defs", "prototypes"):
         getattr(library, "ascsim_host_" + name).restype = ctypes.c_char_p
-    for name in ("configure", "configure_thread", "take_log", "constants"):
+    for name in ("configure", "configure_thread", "take_log", "constants", "floor_micros"):
         getattr(library, "ascsim_" + name).restype = ctypes.c_char_p
     return library
 

@@ -1,5 +1,6 @@
 """Run on the simulated chip, and read what each launch would have cost there. All times are modelled."""
 
+import ctypes
 import itertools
 import json
 import math
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normkit import aclnn
-from normkit.aclnn.sim import use_settings
+from normkit.aclnn.sim import launching, use_settings
 from normkit.backend import use_backend
 from normkit.choices import Choices
 
@@ -75,7 +76,7 @@ class Launch:
     ub_bytes: int
     """The highest Unified Buffer address in use."""
     memory_gb_per_s: float
-    """The bandwidth that the chip's memory is modelled with."""
+    """The rate at which the chip's memory is modelled to read. A write costs more: see `floor_micros`."""
     busy_micros: dict[str, float]
     """For each of UNITS; a pipe's figure is its busiest core's."""
     lines: tuple[LineCost, ...] = field(repr=False)
@@ -210,6 +211,20 @@ def model_constants() -> list[dict[str, Any]]:
     """The cycle model's constants, each with its name, value and source."""
     constants: list[dict[str, Any]] = json.loads(aclnn.sim_library().ascsim_constants())
     return constants
+
+
+def floor_micros(read_bytes: float, written_bytes: float, soc: str = DEFAULT_SOC) -> float:
+    """One launch on all cores, plus the time for which these bytes keep memory busy.
+
+    Inside a `simulate` block it follows that block's constants and ``timed_alone``.
+    """
+    micros = ctypes.c_double()
+    sizes = map(ctypes.c_double, (read_bytes, written_bytes))
+    with launching():
+        refusal = aclnn.sim_library().ascsim_floor_micros(soc.encode(), *sizes, ctypes.byref(micros))
+    if refusal:
+        raise ValueError(refusal.decode())
+    return micros.value
 
 
 @contextmanager

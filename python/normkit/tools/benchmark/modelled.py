@@ -8,21 +8,20 @@ from torch import Tensor
 
 from normkit.tools.benchmark.measured import Row, wrong_outputs
 from normkit.tools.cases.case import Args, Case, Shape, unavoidable_bytes
-from normkit.tools.simulation import Run, record, simulate
+from normkit.tools.simulation import Run, floor_micros, record, simulate
 
 
 def _figures(run: Run, args: Args, outputs: Sequence[Tensor]) -> Row:
-    """The floor is one launch plus the unavoidable bytes at the model's memory bandwidth."""
     if math.isnan(run.micros):
         raise ValueError(f"{run.soc} has no cycle model, so there is no time to report")
     longest = max(run.launches, key=lambda launch: launch.micros)
-    least_bytes = unavoidable_bytes(args, outputs)
+    read, written = unavoidable_bytes(args, ()), unavoidable_bytes((), outputs)
     return {
         "launches": len(run.launches),
         "micros": run.micros,
-        "floor_micros": longest.micros - longest.core_micros + least_bytes / (longest.memory_gb_per_s * 1e3),
+        "floor_micros": floor_micros(read, written, run.soc),
         "gm_bytes": sum(launch.gm_bytes for launch in run.launches),
-        "unavoidable_bytes": least_bytes,
+        "unavoidable_bytes": read + written,
         # The copies of strided inputs and the kernel's own part lie side by side.
         "workspace_bytes": sum(launch.workspace_bytes for launch in run.launches),
         "bottleneck": longest.bottleneck,

@@ -62,8 +62,8 @@ struct GlobalRef {
 int64_t BlockIndex();
 int64_t BlockCount();
 bool MatchTilingKey(uint64_t key);
-void DeclareKernelType(bool mayCrossSync, bool isVectorKernel, Site site);
-void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, bool isVectorKernel, Site site);
+void DeclareKernelType(bool mayCrossSync, Site site);
+void DeclareKernelTypeForKey(uint64_t key, bool mayCrossSync, Site site);
 void LoadTiling(void* data, uint64_t bytes, uintptr_t tiling, Site site);
 uintptr_t UserWorkspace(Site site);
 void Trap(Site site);

@@ -12,11 +12,9 @@ enum KernelMetaType : uint8_t {
     KERNEL_TYPE_MIX_AIC_1_2,
 };
 
-#define ASCSIM_KERNEL_TYPE(type) \
-    (type) == KERNEL_TYPE_MIX_AIV_1_0, (type) == KERNEL_TYPE_MIX_AIV_1_0 || (type) == KERNEL_TYPE_AIV_ONLY
-#define KERNEL_TASK_TYPE_DEFAULT(type) ascsim::DeclareKernelType(ASCSIM_KERNEL_TYPE(type), ascsim::Site())
+#define KERNEL_TASK_TYPE_DEFAULT(type) ascsim::DeclareKernelType(ascsim::MayCrossSync<type>(), ascsim::Site())
 #define KERNEL_TASK_TYPE(key, type) \
-    ascsim::DeclareKernelTypeForKey(key, ASCSIM_KERNEL_TYPE(type), ascsim::Site())
+    ascsim::DeclareKernelTypeForKey(key, ascsim::MayCrossSync<type>(), ascsim::Site())
 
 // CANN reads the key from the preprocessed text, so a named constant must fail here too.
 #define TILING_KEY_IS(key) ascsim::MatchTilingKey(ascsim::NumericKey<ASCSIM_IS_NUMBER(key)>(key))
@@ -29,6 +27,13 @@ enum KernelMetaType : uint8_t {
     ascsim::LoadTiling(&(name), sizeof(Struct), reinterpret_cast<uintptr_t>(tiling), ascsim::Site())
 
 namespace ascsim {
+
+template <KernelMetaType kType>
+constexpr bool MayCrossSync() {
+    static_assert(kType == KERNEL_TYPE_AIV_ONLY || kType == KERNEL_TYPE_MIX_AIV_1_0,
+                  "the simulator has vector cores only: use KERNEL_TYPE_AIV_ONLY or _MIX_AIV_1_0");
+    return kType == KERNEL_TYPE_MIX_AIV_1_0;
+}
 
 constexpr bool IsNumber(const char* text) {
     for (const char* at = text; *at != '\0'; ++at) {

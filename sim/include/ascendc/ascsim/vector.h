@@ -146,6 +146,13 @@ constexpr void RequireMovable() {
     static_assert(sizeof(T) == 2 || sizeof(T) == 4, "this instruction takes 16-bit and 32-bit types");
 }
 
+template <typename To, typename From>
+constexpr void RequireConversion() {
+    static_assert(kIsOneOf<float, To, From> && kIsOneOf<To, float, half, bfloat16_t, int32_t> &&
+                      kIsOneOf<From, float, half, bfloat16_t, int32_t>,
+                  "the simulator casts only between float and half, bfloat16_t or int32_t");
+}
+
 template <typename T, typename U>
 constexpr void RequireAccumulator() {
     RequireFloating<U>();
@@ -292,6 +299,7 @@ template <typename T, typename U, bool isSetMask = true>
 inline void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode,
                  ascsim::ConstMask mask, ascsim::Repeats repeatTime, const UnaryRepeatParams& params,
                  ascsim::Site site = ascsim::Site()) {
+    ascsim::RequireConversion<T, U>();
     auto call = ascsim::Unary(ascsim::Op::kCast, dst, src, mask.Repeated(repeatTime, isSetMask), params);
     call.rounding = static_cast<ascsim::Rounding>(roundMode);
     ascsim::Elementwise(call, site);
@@ -300,6 +308,7 @@ inline void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Rou
 template <typename T, typename U>
 inline void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode,
                  ascsim::Field<uint32_t> count, ascsim::Site site = ascsim::Site()) {
+    ascsim::RequireConversion<T, U>();
     auto call = ascsim::Unary(ascsim::Op::kCast, dst, src, ascsim::First(count), {});
     call.rounding = static_cast<ascsim::Rounding>(roundMode);
     ascsim::Elementwise(call, site);
