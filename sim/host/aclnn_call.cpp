@@ -5,34 +5,41 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <tuple>
 #include <unordered_map>
 
 #include "errors.h"
 #include "host_functions.h"
 #include "stream.h"
 
-// Holds copies of the descriptors, since the caller may destroy its own before the launch.
-struct aclOpExecutor {
-    struct Slot {
-        std::string name;
-        ascsim::ArgumentRole role;
-        std::optional<aclTensor> tensor;
-        std::optional<uint64_t> stagingOffset;  // where in the workspace a strided input is made contiguous
-    };
+namespace ascsim::host {
 
+// Holds a copy of the descriptor, since the caller may destroy its own before the launch.
+struct Slot {
+    std::string name;
+    ArgumentRole role;
+    std::optional<aclTensor> tensor;
+    std::optional<uint64_t> stagingOffset;  // where in the workspace a strided input is made contiguous
+};
+
+// What phase one works out. Calls that differ only in their addresses share it.
+struct Plan {
     std::string opType;
     std::vector<Slot> slots;
-    const ascsim::ChipInfo* chip = nullptr;
-    ascsim::KernelEntry entry = nullptr;  // null when every output is empty, and nothing is launched
-    ascsim::host::Tiling tiling;
+    const ChipInfo* chip = nullptr;
+    KernelEntry entry = nullptr;  // null when every output is empty, and nothing is launched
+    Tiling tiling;
     uint64_t workspaceBytes = 0;
+};
+
+}  // namespace ascsim::host
+
+struct aclOpExecutor {
+    std::shared_ptr<const ascsim::host::Plan> plan;
+    std::vector<uint8_t*> addresses;  // of each slot's first element
 };
 
 namespace ascsim::host {
 namespace {
-
-using Slot = aclOpExecutor::Slot;
 
 constexpr uint64_t kStagingAlignment = 512;
 
@@ -101,7 +108,7 @@ bool WritesAnything(const std::vector<Slot>& slots) {
 
 // CANN would hand any other strided tensor to the kernel as if it were contiguous. As there, the copies
 // start where the size that tiling asked for ends, aligned or not.
-void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
+void PlanStaging(const OpSchema& schema, Plan& call) {
     const bool autoContiguous = std::any_of(schema.inputs.begin(), schema.inputs.end(),
                                             [](const OperandSchema& input) { return input.autoContiguous; });
     for (Slot& slot : call.slots) {
@@ -117,13 +124,15 @@ void PlanStaging(const OpSchema& schema, aclOpExecutor& call) {
     }
 }
 
-uint32_t CoresFor(const aclOpExecutor& call) {
-    for (const Slot& slot : call.slots) {
-        if (slot.tensor && slot.tensor->usableCores != nullptr) {
-            return slot.tensor->usableCores();
+uint32_t CoresFor(const Arguments& arguments, const ChipInfo& chip) {
+    for (const auto* tensors : {&arguments.inputs, &arguments.outputs}) {
+        for (const aclTensor* tensor : *tensors) {
+            if (tensor != nullptr && tensor->usableCores != nullptr) {
+                return tensor->usableCores();
+            }
         }
     }
-    return call.chip->vectorCores;
+    return chip.vectorCores;
 }
 
 // CANN's array of no elements has a null address, and it refuses an attribute that has none.
@@ -136,60 +145,85 @@ void RefuseEmptyLists(const OpSchema& schema, const Node& node) {
     }
 }
 
-// All that tiling can see of a call.
-std::string KeyOf(const OpRecord& op, const Node& node, const ChipInfo& chip, uint32_t cores) {
-    std::vector<int64_t> words{reinterpret_cast<int64_t>(op.functions.tiling), reinterpret_cast<int64_t>(&op),
-                               reinterpret_cast<int64_t>(&chip), cores};
-    for (const auto* operands : {&node.inputs, &node.outputs}) {
-        for (const Operand& operand : *operands) {
-            const gert::Shape& shape = operand.shape.GetStorageShape();
-            words.insert(words.end(), {operand.dtype, static_cast<int64_t>(shape.GetDimNum())});
-            for (size_t axis = 0; axis < shape.GetDimNum(); ++axis) {
-                words.push_back(shape.GetDim(axis));
+// All of a call but where its tensors lie. Two keys are equal only if their calls are.
+class Key {
+public:
+    Key(const OpRecord& op, const Arguments& arguments, const ChipInfo& chip, uint32_t cores) {
+        bytes_.reserve(1000);
+        Add(op.functions.tiling, &op, &chip, cores, arguments.inputs.size(), arguments.attrs.size());
+        for (const auto* tensors : {&arguments.inputs, &arguments.outputs}) {
+            for (const aclTensor* tensor : *tensors) {
+                Add(tensor != nullptr);
+                if (tensor != nullptr) {
+                    Add(tensor->dtype);
+                    AddAll(tensor->dims);
+                    AddAll(tensor->strides);
+                }
             }
         }
+        for (size_t index = 0; index < std::min(arguments.attrs.size(), op.schema.attrs.size()); ++index) {
+            AddAll(MakeAttr(op.schema.attrs[index], arguments.attrs[index], op.schema.type).Bytes());
+        }
     }
-    std::string attributes;
-    for (const AttrValue& attr : node.attrs) {
-        words.push_back(static_cast<int64_t>(attr.Bytes().size()));
-        attributes += attr.Bytes();
+
+    const std::string& Bytes() const { return bytes_; }
+
+private:
+    template <class... Values>
+    void Add(Values... values) {
+        (bytes_.append(reinterpret_cast<const char*>(&values), sizeof(Values)), ...);
     }
-    return attributes.insert(0, reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+
+    template <class Range>
+    void AddAll(const Range& range) {
+        Add(range.size());
+        bytes_.append(reinterpret_cast<const char*>(range.data()), range.size() * sizeof range[0]);
+    }
+
+    std::string bytes_;
+};
+
+Plan MakePlan(const OpRecord& op, const Arguments& arguments, const ChipInfo& chip, uint32_t cores) {
+    Node node = MakeNode(op.schema, arguments, false);
+    RefuseEmptyLists(op.schema, node);
+    Plan plan{op.schema.type, MakeSlots(op.schema, arguments), &chip, nullptr, {}, 0};
+    const std::string& binary = FindBinary(op, node, chip);
+    if (WritesAnything(plan.slots)) {
+        plan.tiling = RunTiling(op, node, chip, cores);
+        plan.entry = LoadKernel(binary);
+        plan.workspaceBytes = plan.tiling.workspaceBytes;
+        PlanStaging(op.schema, plan);
+    }
+    return plan;
 }
 
 // CANN runs tiling only for a call unlike its last 10,000, so a tiling function must depend on nothing else.
-void TileOrRecall(const OpRecord& op, Node& node, aclOpExecutor& call) {
+std::shared_ptr<const Plan> PlanOrRecall(const OpRecord& op, const Arguments& arguments) {
     constexpr size_t kMostCalls = 10000;
-    thread_local std::unordered_map<std::string, std::pair<Tiling, KernelEntry>> known;
-    const uint32_t cores = CoresFor(call);
-    std::string key = KeyOf(op, node, *call.chip, cores);
-    auto found = known.find(key);
-    if (found == known.end()) {
-        const std::string& binary = FindBinary(op, node, *call.chip);
-        if (!WritesAnything(call.slots)) {
-            return;
-        }
-        if (known.size() == kMostCalls) {
-            known.clear();
-        }
-        Tiling tiling = RunTiling(op, node, *call.chip, cores);
-        found = known.try_emplace(std::move(key), std::move(tiling), LoadKernel(binary)).first;
+    thread_local std::unordered_map<std::string, std::shared_ptr<const Plan>> known;
+    const ChipInfo& chip = ThreadChip() != nullptr ? *ThreadChip() : SelectedChip();
+    const uint32_t cores = CoresFor(arguments, chip);
+    const Key key(op, arguments, chip, cores);
+    if (const auto found = known.find(key.Bytes()); found != known.end()) {
+        return found->second;
     }
-    std::tie(call.tiling, call.entry) = found->second;
+    if (known.size() == kMostCalls) {
+        known.clear();
+    }
+    auto plan = std::make_shared<const Plan>(MakePlan(op, arguments, chip, cores));
+    return known[key.Bytes()] = std::move(plan);
 }
 
-std::unique_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& arguments) {
-    const OpRecord& op = FindOp(opType);
-    Node node = MakeNode(op.schema, arguments, false);
-    RefuseEmptyLists(op.schema, node);
-    auto call = std::make_unique<aclOpExecutor>();
-    call->opType = opType;
-    call->slots = MakeSlots(op.schema, arguments);
-    call->chip = ThreadChip() != nullptr ? ThreadChip() : &SelectedChip();
-    TileOrRecall(op, node, *call);
-    if (call->entry != nullptr) {
-        call->workspaceBytes = call->tiling.workspaceBytes;
-        PlanStaging(op.schema, *call);
+std::shared_ptr<aclOpExecutor> Prepare(const char* opType, const Arguments& arguments) {
+    auto call = std::make_shared<aclOpExecutor>(aclOpExecutor{PlanOrRecall(FindOp(opType), arguments), {}});
+    call->addresses.reserve(call->plan->slots.size());
+    for (const auto* tensors : {&arguments.inputs, &arguments.outputs}) {
+        for (const aclTensor* tensor : *tensors) {
+            if (tensor != nullptr) {
+                CheckTensor(*tensor, call->plan->opType, call->plan->slots[call->addresses.size()].name);
+            }
+            call->addresses.push_back(tensor != nullptr ? tensor->Data() : nullptr);
+        }
     }
     return call;
 }
@@ -203,19 +237,20 @@ uint64_t StoredBytes(const aclTensor& tensor) {
     return bytes;
 }
 
-void Run(aclOpExecutor& call, uint8_t* workspace) {
-    Tiling& tiling = call.tiling;
+void Run(const aclOpExecutor& executor, uint8_t* workspace) {
+    const Plan& call = *executor.plan;
+    Tiling tiling = call.tiling;
     KernelLaunch launch{
         call.opType, call.chip, call.entry, {}, tiling.blockDim, tiling.key, tiling.scheduleMode == 1};
     for (const Slot& slot : call.slots) {
+        uint8_t* const address = executor.addresses[launch.arguments.size()];
         KernelArgument& argument =
-            launch.arguments.emplace_back(KernelArgument{slot.name, slot.role, nullptr, 0});
+            launch.arguments.emplace_back(KernelArgument{slot.name, slot.role, address, 0});
         if (slot.tensor) {
-            argument.data = slot.tensor->Data();
             argument.bytes = slot.tensor->Bytes();
             if (slot.stagingOffset) {
                 argument.data = workspace + *slot.stagingOffset;
-                Gather(*slot.tensor, argument.data);
+                Gather(*slot.tensor, address, argument.data);
                 RecordCopy(*call.chip, StoredBytes(*slot.tensor), argument.bytes);
             }
         }
@@ -249,7 +284,7 @@ std::shared_ptr<aclOpExecutor> TakeCall(const aclOpExecutor* executor, uint64_t 
     if (found == calls.end()) {
         throw Failure(kInvalidParameter, "the executor has been used, or did not come from phase one");
     }
-    if (const aclOpExecutor& call = *found->second; workspaceBytes < call.workspaceBytes) {
+    if (const Plan& call = *found->second->plan; workspaceBytes < call.workspaceBytes) {
         throw Failure(kInvalidParameter, call.opType + " needs a workspace of " +
                                              std::to_string(call.workspaceBytes) + " bytes, got " +
                                              std::to_string(workspaceBytes));
@@ -270,7 +305,7 @@ aclnnStatus PrepareCall(const char* opType, std::initializer_list<const aclTenso
         }
         std::shared_ptr<aclOpExecutor> call = Prepare(opType, {inputs, attrs, outputs});
         *executor = call.get();
-        *workspaceSize = call->workspaceBytes;
+        *workspaceSize = call->plan->workspaceBytes;
         const std::lock_guard lock(ThePrepared().mutex);
         ThePrepared().calls.emplace(*executor, std::move(call));
     });
@@ -285,7 +320,7 @@ aclnnStatus LaunchCall(void* workspace, uint64_t workspaceSize, aclOpExecutor* e
             throw Failure(kNullParameter, "the workspace has a size but no address");
         }
         const std::shared_ptr<aclOpExecutor> call = TakeCall(executor, workspaceSize);
-        if (call->entry != nullptr) {
+        if (call->plan->entry != nullptr) {
             Submit(stream, [call, workspace] { Run(*call, static_cast<uint8_t*>(workspace)); });
         }
     });

@@ -36,33 +36,6 @@ Operand MakeOperand(const aclTensor* tensor, const std::string& name) {
     return operand;
 }
 
-AttrValue MakeAttr(const AttrSchema& attr, const void* value, const std::string& opType) {
-    if (value == nullptr) {
-        if (!attr.optional) {
-            throw Failure(kNullParameter, opType + ": the required attribute " + attr.name + " is null");
-        }
-        return attr.value;
-    }
-    switch (attr.value.Kind()) {
-        case AttrKind::kBool:
-            return AttrValue::Bool(*static_cast<const bool*>(value));
-        case AttrKind::kInt:
-            return AttrValue::Int(*static_cast<const int64_t*>(value));
-        case AttrKind::kFloat:
-            return AttrValue::Float(static_cast<float>(*static_cast<const double*>(value)));
-        case AttrKind::kString:
-            return AttrValue::String(static_cast<const char*>(value));
-        case AttrKind::kListBool:
-            return AttrValue::ListBool(static_cast<const aclBoolArray*>(value)->values);
-        case AttrKind::kListInt:
-            return AttrValue::ListInt(static_cast<const aclIntArray*>(value)->values);
-        case AttrKind::kListFloat:
-            return AttrValue::ListFloat(static_cast<const aclFloatArray*>(value)->values);
-        default:
-            throw Failure(kInnerError, opType + ": the attribute " + attr.name + " has no type");
-    }
-}
-
 template <class Context>
 void Call(uint32_t (*function)(Context*), Context& context, const char* what, int32_t refusalCode) {
     const std::string opType = context.GetNodeType();
@@ -98,6 +71,33 @@ void InferShapeAtLeastSizes(const OpRecord& op, Node node) {
 }
 
 }  // namespace
+
+AttrValue MakeAttr(const AttrSchema& attr, const void* value, const std::string& opType) {
+    if (value == nullptr) {
+        if (!attr.optional) {
+            throw Failure(kNullParameter, opType + ": the required attribute " + attr.name + " is null");
+        }
+        return attr.value;
+    }
+    switch (attr.value.Kind()) {
+        case AttrKind::kBool:
+            return AttrValue::Bool(*static_cast<const bool*>(value));
+        case AttrKind::kInt:
+            return AttrValue::Int(*static_cast<const int64_t*>(value));
+        case AttrKind::kFloat:
+            return AttrValue::Float(static_cast<float>(*static_cast<const double*>(value)));
+        case AttrKind::kString:
+            return AttrValue::String(static_cast<const char*>(value));
+        case AttrKind::kListBool:
+            return AttrValue::ListBool(static_cast<const aclBoolArray*>(value)->values);
+        case AttrKind::kListInt:
+            return AttrValue::ListInt(static_cast<const aclIntArray*>(value)->values);
+        case AttrKind::kListFloat:
+            return AttrValue::ListFloat(static_cast<const aclFloatArray*>(value)->values);
+        default:
+            throw Failure(kInnerError, opType + ": the attribute " + attr.name + " has no type");
+    }
+}
 
 Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph) {
     if (arguments.inputs.size() != schema.inputs.size() || arguments.attrs.size() != schema.attrs.size() ||

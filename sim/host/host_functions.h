@@ -24,7 +24,8 @@ struct Tiling {
     std::vector<uint8_t> data;
 };
 
-// Throws if a required input or attribute is null. Outputs that `arguments` lacks are left absent.
+// Both throw if a required input or attribute is null. Outputs that `arguments` lacks are left absent.
+AttrValue MakeAttr(const AttrSchema& attr, const void* value, const std::string& opType);
 Node MakeNode(const OpSchema& schema, const Arguments& arguments, bool inGraph);
 
 // Each throws when the function is missing or refuses. The first two fill in the node's outputs.

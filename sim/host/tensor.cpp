@@ -89,9 +89,9 @@ void CheckTensor(const aclTensor& tensor, const std::string& opType, const std::
     }
 }
 
-void Gather(const aclTensor& tensor, uint8_t* destination) {
+void Gather(const aclTensor& tensor, const uint8_t* source, uint8_t* destination) {
     if (tensor.Elements() != 0) {
-        GatherFrom(tensor, 0, tensor.Data(), destination);
+        GatherFrom(tensor, 0, source, destination);
     }
 }
 

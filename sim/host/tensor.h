@@ -54,7 +54,7 @@ bool IsContiguous(const aclTensor& tensor);
 // Throws unless the tensor has a plain layout, a known dtype, and elements that all lie within its storage.
 void CheckTensor(const aclTensor& tensor, const std::string& opType, const std::string& operand);
 
-// Writes the elements in row-major order.
-void Gather(const aclTensor& tensor, uint8_t* destination);
+// Writes the elements, of which the first is at `source`, in row-major order.
+void Gather(const aclTensor& tensor, const uint8_t* source, uint8_t* destination);
 
 }  // namespace ascsim::host
