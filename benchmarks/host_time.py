@@ -1,18 +1,24 @@
-"""What a call costs the host, beside the stock PyTorch expression that it replaces.
+"""What a call costs the host, beside the stock expression that it replaces.
 
-    python benchmarks/host_time.py          # CPU tensors, and tiling
-    normkit run benchmarks/host_time.py     # the virtual NPU too
+    python benchmarks/host_time.py [npu] [cpu] [tiling]
 
-The tensors are tiny, so the time is nearly all overhead. It is the CPU time of the calling thread.
+The tensors are tiny, so the time is nearly all overhead. It is the calling thread's CPU time. `npu` needs
+torch-npu and no chip: it runs on the stand-in, where CANN's own operators are empty and no kernel runs.
 """
 
 import ctypes
+import gc
+import os
 import random
+import re
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +28,30 @@ import normkit
 from normkit import aclnn, native
 from normkit.aclnn import host
 from normkit.ops import OPERATORS, Operator
+from normkit.tools import virtual
 
-ROUNDS, CALLS = 31, 100
+ROUNDS, CALLS = 31, 40
 WIDTH = 16
-ROWS, SAMPLE, HEADS, TABLE = (2, 4, WIDTH), (2, WIDTH), (2, 2, 2, WIDTH), (2, 1, WIDTH)
+ROWS, SAMPLE, HEADS, TABLE, TARGETS = (2, 4, WIDTH), (2, WIDTH), (2, 2, 2, WIDTH), (1, 2, 1, WIDTH), (2, 4)
 
 Step = Callable[[], object]
+Block = Callable[[], AbstractContextManager[object]]
+
+
+class Function(NamedTuple):
+    shapes: Sequence[tuple[int, ...]]
+    ours: Callable[..., Any]
+    stock: Callable[..., Any]
+
+
+def stock_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, (WIDTH,), weight, bias)
+
+
+def stock_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cpu:
+        return functional.rms_norm(x, (WIDTH,), weight, 1e-6)
+    return torch.ops.npu.npu_rms_norm(x, weight, 1e-6)[0]
 
 
 def stock_ada(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -46,36 +70,57 @@ def stock_residual_norm(
 
 
 def stock_norm_rope(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor) -> Tensor:
-    x = functional.rms_norm(x, (WIDTH,), weight, 1e-6)
+    x = stock_rms_norm(x, weight)
+    if not x.is_cpu:
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave")
     first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
     return x * cos + torch.stack([-second, first], -1).flatten(-2) * sin
 
 
-# Each function's operands, normkit's call and the stock expression.
 FUNCTIONS = {
-    "ada_layer_norm": ((ROWS, SAMPLE, SAMPLE), normkit.ada_layer_norm, stock_ada),
-    "rms_norm": (
-        (ROWS, (WIDTH,)),
-        lambda x, weight: normkit.rms_norm(x, (WIDTH,), weight, 1e-6),
-        lambda x, weight: functional.rms_norm(x, (WIDTH,), weight, 1e-6),
-    ),
-    "norm_rope": ((HEADS, TABLE, TABLE, (WIDTH,)), normkit.norm_rope, stock_norm_rope),
-    "residual_norm": ((ROWS, ROWS, SAMPLE, SAMPLE, SAMPLE), normkit.residual_norm, stock_residual_norm),
-    "layer_norm": (
+    "layer_norm": Function(
         (ROWS, (WIDTH,), (WIDTH,)),
         lambda x, weight, bias: normkit.layer_norm(x, (WIDTH,), weight, bias),
-        lambda x, weight, bias: functional.layer_norm(x, (WIDTH,), weight, bias),
+        stock_layer_norm,
     ),
-    "gated_residual": ((ROWS, ROWS, SAMPLE), normkit.gated_residual, stock_residual),
+    "rms_norm": Function(
+        (ROWS, (WIDTH,)), lambda x, weight: normkit.rms_norm(x, (WIDTH,), weight, 1e-6), stock_rms_norm
+    ),
+    "ada_layer_norm": Function((ROWS, SAMPLE, SAMPLE), normkit.ada_layer_norm, stock_ada),
+    "gated_residual": Function((ROWS, ROWS, SAMPLE), normkit.gated_residual, stock_residual),
+    "residual_norm": Function(
+        (ROWS, ROWS, SAMPLE, SAMPLE, SAMPLE), normkit.residual_norm, stock_residual_norm
+    ),
+    "norm_rope": Function((HEADS, TABLE, TABLE, (WIDTH,)), normkit.norm_rope, stock_norm_rope),
+    "norm_rope, transposed": Function(
+        (HEADS, TABLE, TABLE, (WIDTH,)),
+        lambda x, *others: normkit.norm_rope(x.transpose(1, 2), *others),
+        lambda x, *others: stock_norm_rope(x.transpose(1, 2), *others),
+    ),
+    "gated_activation": Function(
+        (ROWS, ROWS), normkit.gated_activation, lambda x, gate: x * functional.silu(gate)
+    ),
+    "gated_rms_norm": Function(
+        (ROWS, ROWS, (WIDTH,)),
+        normkit.gated_rms_norm,
+        lambda x, gate, weight: stock_rms_norm(x, weight) * functional.silu(gate),
+    ),
+    "softmax": Function((ROWS,), normkit.softmax, lambda x: functional.softmax(x, -1)),
+    "token_log_probs": Function(
+        (ROWS, TARGETS),
+        normkit.token_log_probs,
+        lambda x, targets: functional.log_softmax(x, -1).gather(-1, targets.unsqueeze(-1)).squeeze(-1),
+    ),
 }
 
 
-def make_step(function: Callable[..., object], shapes: tuple, device: str, backward: bool) -> Step:
+def make_step(function: Callable[..., Any], shapes: Sequence[Any], device: str, backward: bool) -> Step:
     torch.manual_seed(0)
-    operands = [torch.randn(shape).to(device).requires_grad_(backward and shape != TABLE) for shape in shapes]
+    operands = [(torch.randint(WIDTH, s) if s == TARGETS else torch.randn(s)).to(device) for s in shapes]
     if not backward:
         return partial(function, *operands)
-    inputs, grad = [t for t in operands if t.requires_grad], torch.randn(shapes[0]).to(device)
+    inputs = [t.requires_grad_() for t in operands if t.shape not in (TABLE, TARGETS)]
+    grad = torch.randn(TARGETS if TARGETS in shapes else shapes[0]).to(device)
 
     def step() -> object:
         outputs = function(*operands)
@@ -84,46 +129,74 @@ def make_step(function: Callable[..., object], shapes: tuple, device: str, backw
     return step
 
 
-def micros(step: Step, settle: Step) -> float:
-    start = time.thread_time()
-    for _ in range(CALLS):
-        step()
-    elapsed = time.thread_time() - start
-    settle()
-    return elapsed / CALLS * 1e6
+def check(step: Step, function: Function, backward: bool) -> None:
+    expected = make_step(function.stock, function.shapes, "cpu", backward)()
+    torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-4, check_device=False)
 
 
-def compare(name: str, backward: bool, on_npu: bool) -> str:
-    shapes, ours, stock = FUNCTIONS[name]
-    on_cpu = make_step(ours, shapes, "cpu", backward)
-    contenders: list[tuple[Step, Callable[[], AbstractContextManager[object]]]] = [
-        (make_step(stock, shapes, "cpu", backward), nullcontext),
-        (on_cpu, nullcontext),
-        (on_cpu, native.paused),
-    ]
-    if on_npu:
-        contenders.append((make_step(ours, shapes, "npu", backward), nullcontext))
-    for step, block in contenders[1:]:
-        with block():
-            torch.testing.assert_close(step(), contenders[0][0](), rtol=1e-4, atol=1e-4, check_device=False)
-    drop_tasks = ctypes.CDLL("libascendcl.so").ascsim_acl_drop_tasks if on_npu else bool
-    drop_tasks(True)
-    rounds = []
+def rounds_of(contenders: Sequence[tuple[Step, Block]], settle: Step) -> list[list[float]]:
+    """Each contender's microseconds for a call, in each round."""
+    times: list[list[float]] = [[] for _ in contenders]
     for _ in range(ROUNDS):
-        rounds.append([])
-        for step, block in contenders:
+        for own, (step, block) in zip(times, contenders, strict=True):
             with block():
-                rounds[-1].append(micros(step, torch.npu.synchronize if on_npu else tuple))
+                start = time.thread_time()
+                for _ in range(CALLS):
+                    step()
+                own.append((time.thread_time() - start) / CALLS * 1e6)
+            settle()
+    return times
+
+
+def ratio(times: list[float], others: list[float]) -> str:
+    return f"{statistics.median(a / b for a, b in zip(times, others, strict=True)):.2f}"
+
+
+def on_cpu(function: Function, backward: bool) -> list[str]:
+    ours, stock = (make_step(each, function.shapes, "cpu", backward) for each in function[1:])
+    for block in (nullcontext, native.paused):
+        with block():
+            check(ours, function, backward)
+    expression, *paths = rounds_of([(stock, nullcontext), (ours, nullcontext), (ours, native.paused)], tuple)
+    return [f"{statistics.median(expression):.1f}", *(ratio(path, expression) for path in paths)]
+
+
+def on_npu(function: Function, backward: bool) -> list[str]:
+    ours, stock = (make_step(each, function.shapes, "npu", backward) for each in function[1:])
+    one_operator = make_step(stock_layer_norm, FUNCTIONS["layer_norm"].shapes, "npu", backward)
+    check(ours, function, backward)
+    drop_tasks = ctypes.CDLL("libascendcl.so").ascsim_acl_drop_tasks
+    drop_tasks(True)
+    own, *others = rounds_of([(s, nullcontext) for s in (ours, one_operator, stock)], torch.npu.synchronize)
     drop_tasks(False)
-    ratios = [
-        statistics.median(times[index] / times[0] for times in rounds) for index in range(1, len(contenders))
-    ]
-    cells = [
-        f"`{name}`",
-        "yes" if backward else "no",
-        f"{statistics.median(times[0] for times in rounds):.1f}",
-    ]
-    return " | ".join(["", *cells, *(f"{ratio:.2f}" for ratio in ratios), ""]).strip()
+    return [f"{statistics.median(own):.1f}", *(ratio(own, times) for times in others)]
+
+
+def print_table(measure: Callable[[Function, bool], list[str]], *columns: str) -> None:
+    native.build_now()
+    torch.set_num_threads(1)
+    gc.disable()
+    print(f"| Function | With backward | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
+    # Autograd would hand an NPU's backward to another thread, whose time would not be counted.
+    with torch.autograd.set_multithreading_enabled(False):
+        for backward in (False, True):
+            for name, function in FUNCTIONS.items():
+                cells = (
+                    re.sub(r"^\w+", r"`\g<0>`", name),
+                    "yes" if backward else "no",
+                    *measure(function, backward),
+                )
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_npu_tables() -> None:
+    """torch_npu reads its settings and finds CANN at the start, so each table has a process of its own."""
+    environment = virtual.environment()
+    environment["LD_LIBRARY_PATH"] = f"{aclnn.TOOLKIT}/timing:{environment['LD_LIBRARY_PATH']}"
+    for level in [os.environ["TASK_QUEUE_ENABLE"]] if "TASK_QUEUE_ENABLE" in os.environ else "12":
+        print(f"TASK_QUEUE_ENABLE={level}\n", flush=True)
+        command = sys.executable, __file__, "--on-the-stand-in"
+        subprocess.run(command, env={**environment, "TASK_QUEUE_ENABLE": level}, check=True)
 
 
 def tiling_micros(operator: Operator, arguments: tuple) -> float:
@@ -154,26 +227,25 @@ def print_tiling_times() -> None:
         }
         for name, given in calls.items():
             times.setdefault(name, []).append(tiling_micros(operators[name], given))
-    print("\n| Operator | Median, us | 90th percentile, us |\n|---|--:|--:|")
+    print("| Operator | Median, us | 90th percentile, us |\n|---|--:|--:|")
     for name, samples in times.items():
         print(
             f"| `{name}` | {statistics.median(samples):.1f} | {statistics.quantiles(samples, n=10)[-1]:.1f} |"
         )
 
 
-def main() -> None:
-    native.build_now()
-    on_npu = aclnn.npu_status() is None and aclnn.npu_name().startswith("a virtual")
-    torch.set_num_threads(1)
-    print("| Function | Backward | Stock, us | Native | Python path |" + " Virtual NPU |" * on_npu)
-    print("|---|---|--:|--:|--:|" + "--:|" * on_npu)
-    # Autograd would hand an NPU's backward to another thread, whose time would not be counted.
-    with torch.autograd.set_multithreading_enabled(False):
-        for backward in (False, True):
-            for name in FUNCTIONS:
-                print(compare(name, backward, on_npu), flush=True)
-    print_tiling_times()
-
+PARTS = {
+    "npu": print_npu_tables,
+    "cpu": partial(print_table, on_cpu, "Stock, us", "Native path", "Python path"),
+    "tiling": print_tiling_times,
+}
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["--on-the-stand-in"]:
+        print_table(on_npu, "normkit, us", "Over one operator", "Over the expression")
+    elif set(sys.argv[1:]) <= set(PARTS):
+        for part in sys.argv[1:] or PARTS:
+            PARTS[part]()
+            print()
+    else:
+        sys.exit(__doc__)
