@@ -130,6 +130,25 @@ def softmaxes(draw):
     return op, [draw.tensor(draw.shape(2)), [draw.choice((0, -1))]]
 
 
+def functions(draw):
+    """A public function, whose modulation or tables may lack axes."""
+    shape = draw.shape(2)
+    rows = [draw.choice((shape[-1:], [*draw.shared(shape)[:-2], shape[-1]], shape)) for _ in range(3)]
+    table = draw.shared(shape)[draw.randrange(len(shape)) :]
+    tables = [draw.tensor(table, torch.float32, needs_grad=False) for _ in range(2)]
+    x, y, weight = draw.tensor(shape), draw.tensor(shape), draw.maybe(shape[-1:])
+    choices = {
+        normkit.residual_norm: [x, y, *map(draw.maybe, rows), weight],
+        normkit.ada_layer_norm: [x, draw.tensor(rows[0]), draw.maybe(rows[1])],
+        normkit.gated_residual: [x, y, draw.maybe(rows[0])],
+        normkit.norm_rope: [x, *tables, weight],
+        normkit.layer_norm: [x, tuple(shape[-1:]), weight],
+        normkit.rms_norm: [x, tuple(shape[-1:]), weight],
+        normkit.gated_rms_norm: [x, y, weight],
+    }
+    return draw.choice(list(choices.items()))
+
+
 ROW_CALLS = (row_norm, norm_rope, gated_norm, ada_layer_norm, layer_norm_v3)
 
 
@@ -141,7 +160,14 @@ def observe(op, arguments, seed):
     ):
         outputs = op(*arguments)
     outputs = (outputs,) if isinstance(outputs, torch.Tensor) else outputs
-    seen = {"outputs": outputs, "saved": saved, "needs": [output.requires_grad for output in outputs]}
+    with torch.no_grad():
+        unrecorded = op(*arguments)
+    seen = {
+        "unrecorded": unrecorded,
+        "outputs": outputs,
+        "saved": saved,
+        "needs": [output.requires_grad for output in outputs],
+    }
     if used := [output for output in outputs if output.requires_grad]:
         draw = Draws(seed, used[0].device)
         used = draw.sample(used, draw.randint(1, len(used)))
@@ -160,7 +186,7 @@ def assert_paths_agree(make_call, seed, device="cpu", around=None):
     assert calls == [], (op, seed)
     with native.paused(), python_calls() as calls, around() as on_python:
         expected = observe(op, arguments, seed)
-    assert calls[0] == op.__name__
+    assert calls
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, msg=lambda text: f"{op}, seed {seed}: {text}"
     )

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normkit
-from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, python_calls
+from both_paths import OPS, ROW_CALLS, assert_paths_agree, assert_spoilt_calls_agree, functions, python_calls
 from normkit import native
 from normkit.tools.cases import CASES
 
@@ -38,7 +38,7 @@ def on_both_paths(function):
         return actual, function()
 
 
-@pytest.mark.parametrize("make_call", ROW_CALLS, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("make_call", [*ROW_CALLS, functions], ids=lambda function: function.__name__)
 def test_outputs_saved_tensors_and_gradients_have_the_python_paths_bits(make_call):
     for seed in range(150):
         assert_paths_agree(make_call, seed)

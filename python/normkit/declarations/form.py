@@ -43,6 +43,8 @@ class Input(NamedTuple):
     """When the kernel reads it in place though it is strided. Otherwise CANN copies it."""
     source: str | None = None
     """What a refusal says that the shape must match, if that is not the rule's first argument."""
+    padded_at: int | None = None
+    """Where a public function adds the axes that it lacks: 0, or -2 for ``[H]`` and ``[B..., H]``."""
 
     @property
     def is_checked_by_rule(self) -> bool:
@@ -176,10 +178,14 @@ class Declaration(NamedTuple):
         return [each.name for each in self.inputs] + [each.name for each in self.outputs]
 
     @property
+    def required_count(self) -> int:
+        """How many inputs a caller must name, if only as None."""
+        return 1 + max(index for index, each in enumerate(self.inputs) if not each.optional)
+
+    @property
     def schema(self) -> str:
-        required = max(index for index, each in enumerate(self.inputs) if not each.optional)
         arguments = [
-            f"Tensor{'?' * each.optional} {each.name}{'=None' * (index > required)}"
+            f"Tensor{'?' * each.optional} {each.name}{'=None' * (index >= self.required_count)}"
             for index, each in enumerate(self.inputs)
         ]
         for each in self.attributes:

@@ -13,10 +13,11 @@ _UNSPLIT = "[-2, -1] if across_heads else [-1]"
 
 
 def _heads_and_tables(data: str) -> tuple[Input, ...]:
+    view = "dense_rows({}) or complex_parts(cos, sin)".format
     return (
         Input(data, f"has_axes({data}, {_AXES}, {MAX_ROW_RANK})", view=f"dense_heads({data}, across_heads)"),
-        Input("cos", f"rotates(cos, {data}, rotary_dim)", view="dense_rows(cos) or complex_parts(cos, sin)"),
-        Input("sin", "like(cos)", dtype_of("cos"), view="dense_rows(sin) or complex_parts(cos, sin)"),
+        Input("cos", f"rotates(cos, {data}, rotary_dim)", view=view("cos"), padded_at=0),
+        Input("sin", "like(cos)", dtype_of("cos"), view=view("sin"), padded_at=0),
     )
 
 

@@ -79,9 +79,9 @@ ROW_NORM = Declaration(
     inputs=(
         Input("x", f"has_axes(x, 1, {MAX_ROW_RANK})", view="dense_rows(x)"),
         Input("y", "like(x)", optional=True, view="dense_rows(y)"),
-        Input("gate", "broadcasts_to(gate, x)", optional=True, view="dense_rows(gate)"),
-        Input("scale", "shares_rows(scale, x)", optional=True, view="dense_rows(scale)"),
-        Input("shift", "shares_rows(shift, x)", optional=True, view="dense_rows(shift)"),
+        Input("gate", "broadcasts_to(gate, x)", optional=True, view="dense_rows(gate)", padded_at=-2),
+        Input("scale", "shares_rows(scale, x)", optional=True, view="dense_rows(scale)", padded_at=-2),
+        Input("shift", "shares_rows(shift, x)", optional=True, view="dense_rows(shift)", padded_at=-2),
         Input("weight", "width(x)", optional=True, view="dense_rows(weight)"),
         Input("bias", "width(x)", optional=True, view="dense_rows(bias)"),
     ),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from normkit.functional import plain
-from normkit.functional.arguments import explain, over_tokens
+from normkit.functional.arguments import explain
 from normkit.functional.layout import run_on_rows
 from normkit.ops import checks
 from normkit.ops.row_norm import ROW_NORM
@@ -45,10 +45,8 @@ def ada_layer_norm(
         checks.check_rank("x", x, 2)
         if scale is None:
             raise TypeError("scale must be a Tensor, got NoneType")
-        rank = x.dim()
-        like_x = x, None, None, over_tokens(scale, rank), over_tokens(shift, rank)
         others = weight, bias, eps, norm, scale_offset, out_dtype
-        return run_on_rows(ROW_NORM, like_x, others, keep_order=False)[0]
+        return run_on_rows(ROW_NORM, (x, None, None, scale, shift), others, keep_order=False)[0]
     except Exception:
         explain(ada_layer_norm, locals())
         raise

@@ -36,20 +36,18 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if device in ("npu", "cuda") and is_autocast_enabled(device) else x.dtype
 
 
-def over_tokens(operand: Tensor | None, rank: int) -> Tensor | None:
-    """A gate, scale or shift with x's rank: ``[H]`` and ``[B..., H]`` get axes of 1 before the last."""
-    if operand is None:
-        return None
-    own = operand.dim()
-    if own == 0 or own >= rank:
+def padded(operand: Any, rank: int, at: int | None) -> Any:
+    """The operand with axes of 1 added, as its declaration says, if that gives it this rank."""
+    if operand is None or at is None:
         return operand
-    if own == rank - 1:
-        return operand.unsqueeze(-2)
-    return operand[(None,) * (rank - 1)] if own == 1 else operand
+    own = operand.dim()
+    if own >= rank or (at == -2 and own not in (1, max(rank - 1, 1))):
+        return operand
+    return operand.unsqueeze(at) if own == rank - 1 else operand[(None,) * (rank - own)]
 
 
 def tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The tables with x's rank, one shape and one dtype."""
+    """The tables with one shape and one dtype."""
     if cos.dtype != sin.dtype or cos.dtype == torch.float64 or cos.shape != sin.shape:
         checks.check_floats(x=x, cos=cos, sin=sin)
         # A float64 table would send the whole call to the reference.
@@ -58,8 +56,6 @@ def tables_for(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         sizes = [(cos.shape[-axis], sin.shape[-axis]) for axis in range(2, min(cos.dim(), sin.dim()) + 1)]
         if cos.shape[-1:] == sin.shape[-1:] and all(a == b or 1 in (a, b) for a, b in sizes):
             cos, sin = torch.broadcast_tensors(cos, sin)  # type: ignore[no-untyped-call]
-    for _ in range(x.dim() - cos.dim()):
-        cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
     return cos, sin
 
 
@@ -131,7 +127,7 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
         parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
         _check_normalized_shape(x, as_sizes(given["normalized_shape"]), parameters)
     for name in ("gate", "scale", "shift"):
-        view = over_tokens(given.get(name), x.dim())
+        view = padded(given.get(name), x.dim(), -2)
         if view is None or not 2 <= x.dim() <= checks.MAX_RANK:
             continue
         if not (fits_into(view.shape, x.shape) and (name == "gate" or view.shape[-1] == x.shape[-1])):

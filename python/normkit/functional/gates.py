@@ -66,7 +66,7 @@ def gated_rms_norm(
     if plain.needs_plain_pytorch(x, gate, weight):
         return _plain_rms_norm(x, gate, weight, eps, activation)
     try:
-        return run_on_rows(GATED_NORM, (x, gate), (weight, eps, "rms", activation), True)[0]
+        return run_on_rows(GATED_NORM, (x, gate), (weight, eps, "rms", activation, True), True)[0]
     except Exception:
         explain(gated_rms_norm, locals())
         raise

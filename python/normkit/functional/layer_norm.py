@@ -22,12 +22,9 @@ def layer_norm(
 ) -> Tensor:
     """A drop-in for ``torch.nn.functional.layer_norm``. weight and bias may each have their own dtype."""
     # This replaces a single call of PyTorch's, and the general way would make it slower than that.
-    usual = not is_dynamo_compiling() and SHORTCUTS.all_plain(x) and x.shape[-1:] == normalized_shape
-    if usual and (x.is_cpu or arguments.autocast_dtype(x) == x.dtype):
-        results = SHORTCUTS.operators["row_norm"](
-            x, None, None, None, None, weight, bias, eps, "layer", 1.0, None
-        )
-        if results is not None:
+    if not is_dynamo_compiling() and SHORTCUTS.is_usual(x) and x.shape[-1:] == normalized_shape:
+        call = x, None, None, None, None, weight, bias, eps, "layer", 1.0, None
+        if results := SHORTCUTS.operators["row_norm"](True, *call):
             return results[0]  # type: ignore[no-any-return]
     if plain.needs_plain_pytorch(x, weight, bias):
         return plain.layer_norm(x, arguments.as_sizes(normalized_shape), weight, bias, eps)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from normkit.declarations.row_norm import MAX_ROW_RANK
+from normkit.functional.arguments import padded
+from normkit.native import SHORTCUTS
 from normkit.ops import Operator, checks
 from normkit.ops.operator import Outputs
 from normkit.ops.rules import fits_into
@@ -15,11 +17,11 @@ from normkit.ops.rules import fits_into
 def run_on_rows(
     operator: Operator, like_x: Sequence[Any], others: Sequence[Any], keep_order: bool, row_axes: int = 1
 ) -> Outputs:
-    """The operator's results, for an x of any rank.
+    """The operator's results, for an x of any rank. Its statistics may be None.
 
     Args:
-        like_x: The leading arguments: x, then those that have its rank or are None.
-        others: The remaining arguments.
+        like_x: The leading arguments: x, then those that have its rank once padded, or are None.
+        others: All the remaining arguments.
         keep_order: Lay the results' leading axes out in memory as x's are, as element-wise operators do.
         row_axes: How many of the last axes are not leading ones.
     """
@@ -27,29 +29,36 @@ def run_on_rows(
     # Asking if x is contiguous, or if shapes fit, would fail to compile where a size depends on data.
     compiling = torch.compiler.is_compiling()
     order = _memory_order(x, row_axes) if keep_order and (compiling or not x.is_contiguous()) else None
-    if order is None and x.dim() <= MAX_ROW_RANK:
-        return operator(*like_x, *others)
-    names = operator.names[: len(like_x)]
-    operands = {name: t for name, t in zip(names, like_x, strict=True) if t is not None}
-    if not compiling:
-        _check_before_viewing(operands)
+    shortcut = None if compiling or order else SHORTCUTS.operators[operator.name]
+    results: Outputs | None = shortcut and shortcut(True, *like_x, *others)
+    if results is not None:
+        return results
+    rank = x.dim()
+    like_x = [padded(operand, rank, at) for operand, at in zip(like_x, operator.paddings, strict=False)]
     if order is not None:
-        operands = {name: t.permute(order) for name, t in operands.items()}
-    leading = operands["x"].shape[:-row_axes]
-    while operands["x"].dim() > MAX_ROW_RANK:
-        operands = _join_two_axes(operands, row_axes)
+        try:
+            views = [None if operand is None else operand.permute(order) for operand in like_x]
+            results = run_on_rows(operator, views, others, False, row_axes)
+        except Exception:
+            _check_as_given(operator, like_x)
+            raise
+        back = [order.index(axis) for axis in range(rank)]
+        return tuple([each if each is None or each.dim() < 2 else each.permute(back) for each in results])
+    if rank <= MAX_ROW_RANK:
+        return operator.dispatch(*like_x, *others)
+    if not compiling:
+        _check_as_given(operator, like_x)
+    results = run_on_rows(operator, _join_two_axes(like_x, row_axes), others, False, row_axes)
+    leading = x.shape[:-row_axes]
+    return tuple(
+        each if each is None or each.dim() < 2 else each.view(*leading, *each.shape[-row_axes:])
+        for each in results
+    )
 
-    def restored(output: Tensor) -> Tensor:
-        if x.dim() > MAX_ROW_RANK:
-            output = output.view(*leading, *output.shape[-row_axes:])
-        return output if order is None else output.permute([order.index(axis) for axis in range(x.dim())])
 
-    outputs = operator(*[operands.get(name) for name in names], *others)
-    return tuple(output if output is None or output.dim() < 2 else restored(output) for output in outputs)
-
-
-def _check_before_viewing(operands: dict[str, Tensor]) -> None:
+def _check_as_given(operator: Operator, like_x: Sequence[Tensor | None]) -> None:
     """The operator would refuse these in terms of the views, or miss a fault that joining two axes hides."""
+    operands = {name: t for name, t in zip(operator.names, like_x, strict=False) if t is not None}
     shape = operands["x"].shape
     checks.check_storage(**operands)
     checks.check_shape("y", operands.get("y"), shape, "x")
@@ -70,23 +79,21 @@ def _memory_order(x: Tensor, row_axes: int) -> list[int] | None:
     return None if order == list(range(x.dim())) else order
 
 
-def _join_two_axes(operands: dict[str, Tensor], row_axes: int) -> dict[str, Tensor]:
+def _join_two_axes(operands: Sequence[Any], row_axes: int) -> list[Tensor | None]:
     """Joins two neighbouring leading axes, if possible two that no operand is shared along just one of."""
-    shape = operands["x"].shape
+    shape = operands[0].shape
 
-    def is_half_shared(operand: Tensor, axis: int) -> bool:
-        sizes = operand.shape[axis : axis + 2]
+    def is_half_shared(operand: Tensor | None, axis: int) -> bool:
+        sizes = (1, 1) if operand is None else operand.shape[axis : axis + 2]
         return sizes != (1, 1) and sizes != shape[axis : axis + 2]
 
-    clashes = [
-        sum(is_half_shared(t, axis) for t in operands.values()) for axis in range(len(shape) - row_axes - 1)
-    ]
-    axis, joined = clashes.index(min(clashes)), {}
-    for name, operand in operands.items():
+    clashes = [sum(is_half_shared(t, axis) for t in operands) for axis in range(len(shape) - row_axes - 1)]
+    axis, joined = clashes.index(min(clashes)), []
+    for operand in operands:
         if is_half_shared(operand, axis):
             # Autograd sums the gradient over the repeats, so its terms must not be rounded yet.
             trains = torch.is_grad_enabled() and operand.requires_grad
             sizes = *operand.shape[:axis], *shape[axis : axis + 2], *operand.shape[axis + 2 :]
             operand = (checks.widened(operand) if trains else operand).expand(sizes)
-        joined[name] = operand.flatten(axis, axis + 1)
+        joined.append(None if operand is None else operand.flatten(axis, axis + 1))
     return joined

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from normkit._torch_internals import transforms_active
@@ -11,6 +12,7 @@ from normkit.backend import current_backend
 from normkit.functional import chunked_head, plain
 from normkit.functional.arguments import check_type, get_autocast_dtype, is_autocast_enabled
 from normkit.functional.chunked_head import Call
+from normkit.native import SHORTCUTS
 from normkit.ops import checks
 from normkit.ops.loss import TOKEN_LOG_PROBS, scores
 
@@ -38,6 +40,11 @@ def token_log_probs(
         ignore_index: A token with this target gives 0 and no gradient, and its logits are not read.
         with_entropy: Return ``(log_probs, entropy)``. Both have gradients.
     """
+    # On a device, where no target's range is checked, the operator's checks are all that there is to do.
+    if not is_dynamo_compiling() and SHORTCUTS.all_plain(logits) and not logits.is_cpu:
+        shortcut = SHORTCUTS.operators["token_log_probs"]
+        if results := shortcut(True, logits, targets, temperature, ignore_index, with_entropy):
+            return results[:2] if with_entropy else results[0]
     return _score({"logits": logits}, targets, temperature, ignore_index, with_entropy)
 
 

@@ -67,6 +67,7 @@ def _wide_head(x: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Tensor:
     """The operator's first result for a head of more channels than it takes."""
     weight, bias, eps, norm, interleaved, rotary_dim, across_heads = others
     width = x.shape[-1] if rotary_dim == -1 else rotary_dim
+    cos, sin = arguments.padded(cos, x.dim(), 0), arguments.padded(sin, x.dim(), 0)
     checks.check_floats(x=x, cos=cos, sin=sin)
     checks.check_storage(x=x, cos=cos, sin=sin)
     rotates(Operand("cos", cos.shape), Operand("x", x.shape), width)

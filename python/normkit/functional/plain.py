@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from normkit._torch_internals import dispatches_by_itself, transforms_active
 from normkit.backend import is_disabled
-from normkit.functional.arguments import over_tokens, tables_for
+from normkit.functional.arguments import padded, tables_for
 from normkit.native import SHORTCUTS
 from normkit.ops import Operator, inference
 from normkit.ops.norm_rope import NORM_ROPE, rotate
@@ -82,10 +82,8 @@ def check(operator: Operator, *args: Any) -> None:
         warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
         if operator is NORM_ROPE:
             call = operator.arguments(call.x, *tables_for(*call[:3]), *call[3:])
-        elif operator is ROW_NORM:
-            call = operator.arguments(
-                *call[:2], *(over_tokens(t, call.x.dim()) for t in call[2:5]), *call[5:]
-            )
+        inputs = [padded(t, call[0].dim(), at) for t, at in zip(call, operator.paddings, strict=False)]
+        call = operator.arguments(*inputs, *call[len(inputs) :])
         inference.check(operator.declaration, inference.scope_of(call._asdict()), within_limits=False)
 
 

@@ -2,12 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from normkit.functional import plain
-from normkit.functional.arguments import explain, over_tokens
+from normkit.functional.arguments import explain
 from normkit.functional.layout import run_on_rows
-from normkit.native import SHORTCUTS
 from normkit.ops.row_norm import ROW_NORM
 
 
@@ -20,17 +18,10 @@ def gated_residual(x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
         y: The branch's output, of x's shape. It may have its own dtype.
         gate: Any shape that `ada_layer_norm` takes for scale. Its last axis may also be 1.
     """
-    ordinary = not is_dynamo_compiling() and SHORTCUTS.all_plain(x, y, gate)
-    if not ordinary and plain.needs_plain_pytorch(x, y, gate):
+    if plain.needs_plain_pytorch(x, y, gate):
         return plain.gated_residual(x, y, gate)
     try:
-        like_x = x, y, over_tokens(gate, x.dim()), None, None
-        # This replaces just two calls of PyTorch's. The general way costs the host a third more.
-        if ordinary and x.is_contiguous():
-            results = SHORTCUTS.operators["row_norm"](*like_x, None, None, 0.0, "none", 1.0, None)
-            if results is not None:
-                return results[1]  # type: ignore[no-any-return]
-        return run_on_rows(ROW_NORM, like_x, (None, None, 0.0, "none"), keep_order=True)[1]
+        return run_on_rows(ROW_NORM, (x, y, gate, None, None), (None, None, 0.0, "none", 1.0, None), True)[1]
     except Exception:
         explain(gated_residual, locals())
         raise
@@ -61,10 +52,8 @@ def residual_norm(
     try:
         if y is None or norm == "none":
             raise ValueError("residual_norm needs both y and a norm")
-        rank = x.dim()
-        like_x = x, y, over_tokens(gate, rank), over_tokens(scale, rank), over_tokens(shift, rank)
         others = weight, bias, eps, norm, scale_offset, out_dtype
-        out, total, _, _ = run_on_rows(ROW_NORM, like_x, others, keep_order=True)
+        out, total, _, _ = run_on_rows(ROW_NORM, (x, y, gate, scale, shift), others, keep_order=True)
     except Exception:
         explain(residual_norm, locals())
         raise

@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from normkit.backend import current_backend
 from normkit.functional import arguments, plain
+from normkit.native import SHORTCUTS
 from normkit.ops import Operator, checks
 from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2, rounds_early
 
@@ -14,12 +16,18 @@ from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2, rounds_early
 @plain.scripted_as(plain.softmax)
 def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """``exp(x) / sum(exp(x))`` along ``dim``, as ``torch.softmax`` gives it, infinities and NaN included."""
+    usual = dtype is None and not is_dynamo_compiling() and SHORTCUTS.is_usual(x)
+    if usual and (y := SHORTCUTS.operators["softmax_v2"](False, x, [dim], False)):
+        return y[0]  # type: ignore[no-any-return]
     return plain.softmax(x, dim, dtype) if plain.needs_plain_pytorch(x) else _run(SOFTMAX_V2, x, dim, dtype)
 
 
 @plain.scripted_as(plain.log_softmax)
 def log_softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """``x - log(sum(exp(x)))`` along ``dim``, as ``torch.log_softmax`` gives it."""
+    usual = dtype is None and not is_dynamo_compiling() and SHORTCUTS.is_usual(x)
+    if usual and (y := SHORTCUTS.operators["log_softmax_v2"](False, x, [dim])):
+        return y[0]  # type: ignore[no-any-return]
     if plain.needs_plain_pytorch(x):
         return plain.log_softmax(x, dim, dtype)
     return _run(LOG_SOFTMAX_V2, x, dim, dtype)
@@ -44,10 +52,10 @@ def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
     if plain.only_has_reference(x) or (on_cpu and (half_to_float or not rounds_early(stock, operand, axis))):
         checks.check_storage(x=x)
         return stock(operand, axis, dtype=dtype)
-    options = {"half_to_float": True} if half_to_float else {}
+    options = [True] if half_to_float else []
     if 1 <= x.dim() <= checks.MAX_RANK:
-        return operator(operand, [axis], **options)[0]
+        return operator(operand, [axis], *options)[0]
     # The operators take 1 to 8 axes, and PyTorch any number.
     checks.check_storage(x=operand)
     sizes = [math.prod(part) for part in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])]
-    return operator(operand.reshape(sizes), [1], **options)[0].view(x.shape)
+    return operator(operand.reshape(sizes), [1], *options)[0].view(x.shape)

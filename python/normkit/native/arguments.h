@@ -138,9 +138,22 @@ inline void AppendAttributes(const Call& call, std::vector<c10::IValue>& argumen
     }
 }
 
-// Returns whether the description takes the call, whose outputs' dtypes and sizes are then known. Empty
-// tensors are left to Python.
-inline bool ReadCall(Arguments arguments, Call& call) {
+// As `padded` in functional/arguments.py does.
+inline void PadAxes(Operand& input, size_t rank, int32_t at) {
+    const size_t own = input.sizes.size();
+    if (own > 0 && own < rank && (at == 0 || (at == -2 && (own == 1 || own == rank - 1)))) {
+        const auto axis = static_cast<ptrdiff_t>(at == 0 ? 0 : own - 1);
+        if (!input.strides.empty()) {
+            input.strides.insert(input.strides.begin() + axis, rank - own,
+                                 input.sizes[axis] * input.strides[axis]);
+        }
+        input.sizes.insert(input.sizes.begin() + axis, rank - own, 1);
+    }
+}
+
+// Returns whether the description takes the call, whose outputs are then known. Empty tensors are left to
+// Python.
+inline bool ReadCall(Arguments arguments, c10::ArrayRef<int32_t> paddedAt, Call& call) {
     for (size_t index = 0; index < call.inputs.size(); ++index) {
         if (!arguments[index].isNone()) {
             const at::Tensor& tensor = arguments[index].toTensor();
@@ -151,6 +164,9 @@ inline bool ReadCall(Arguments arguments, Call& call) {
             call.inputs[index] = {
                 DtypeOf(tensor.scalar_type()), Dims(tensor.sizes().begin(), tensor.sizes().end()),
                 Dims(tensor.strides().begin(), tensor.strides().end()), call.inputs[index].name};
+            if (!paddedAt.empty()) {
+                PadAxes(call.inputs[index], call.inputs[0].sizes.size(), paddedAt[index]);
+            }
         }
     }
     if (!ReadAttributes(arguments.data() + call.inputs.size(), call)) {
@@ -160,10 +176,13 @@ inline bool ReadCall(Arguments arguments, Call& call) {
         CheckAttributes(call);
         InferDtypes(call);
         InferShapes(call);
-        return true;
     } catch (const std::invalid_argument&) {
         return false;  // Python refuses it too, in the words of the torch op.
     }
+    for (Operand& output : call.outputs) {
+        output.strides = DenseStrides(output.sizes);
+    }
+    return true;
 }
 
 // A tensor's storage may have been freed or cut short under it.

@@ -15,19 +15,31 @@ namespace nk {
 struct Binding {
     const Description& description;
     c10::OperatorHandle handle;
+    std::vector<int32_t> paddedAt;  // for each input, as declarations/form.py says, with 1 for None
     const Binding* gradient = nullptr;
     const Launcher* cpu = nullptr;
     const Launcher* npu = nullptr;
 };
 
-constexpr size_t kMostOperands = 20;
 using Tensors = c10::SmallVector<at::Tensor, kMostOperands>;
 
-// The first two are the dispatcher's. The last goes around it, and leaves an output of shape [0] undefined.
-enum class Entry : uint8_t { kBelowAutograd, kAutograd, kShortcut };
+// The first two are the dispatcher's. The others go around it, and leave an output of shape [0] undefined.
+// The last is for a public function: it pads the inputs' axes, and leaves the statistics undefined too.
+enum class Entry : uint8_t { kBelowAutograd, kAutograd, kShortcut, kFunction };
 
 // Runs a call on plain tensors, or returns false. `tensors` gets the inputs and then the outputs.
 bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors& tensors);
+
+// The forward's outputs that have a gradient. The others are statistics.
+inline Flags Differentiable(const Backward& whole) {
+    Flags outputs;
+    for (const Source& source : whole.arguments) {
+        if (source.kind == Source::kGradientOfOutput) {
+            outputs.set(source.index);
+        }
+    }
+    return outputs;
+}
 
 // What the node does at a forward with these arguments.
 struct Recording {
@@ -39,12 +51,11 @@ struct Recording {
         // In the order of the gradient operator's inputs, as on the Python path. A checkpoint pairs saved
         // tensors by their order, and its second forward may take the other path.
         for (const auto& [kind, index, widened] : whole.arguments) {
-            if (kind == Source::kGradientOfOutput) {
-                differentiable.set(index);
-            } else if (kind != Source::kNothing) {
+            if (kind == Source::kInput || kind == Source::kOutput) {
                 saved.push_back(kind == Source::kInput ? index : call.inputs.size() + index);
             }
         }
+        differentiable = Differentiable(whole);
         c10::impl::GenericList list(c10::AnyType::get());
         list.emplace_back(reinterpret_cast<int64_t>(&binding));
         list.emplace_back(static_cast<int64_t>(needed.to_ulong()));
@@ -52,10 +63,12 @@ struct Recording {
         for (const c10::IValue& attribute : arguments.slice(call.inputs.size())) {
             list.push_back(attribute.deepcopy());
         }
-        for (const Operand& input : call.inputs) {
-            list.emplace_back(static_cast<int64_t>(input.dtype));
-            list.emplace_back(static_cast<int64_t>(input.sizes.size()));
-            for (const int64_t size : input.sizes) {
+        for (size_t index = 0; index < call.inputs.size(); ++index) {
+            const auto sizes =
+                arguments[index].isNone() ? c10::IntArrayRef() : arguments[index].toTensor().sizes();
+            list.emplace_back(static_cast<int64_t>(call.inputs[index].dtype));
+            list.emplace_back(static_cast<int64_t>(sizes.size()));
+            for (const int64_t size : sizes) {
                 list.emplace_back(size);
             }
         }
@@ -75,7 +88,7 @@ struct Replay {
         : binding(*reinterpret_cast<const Binding*>(notes[0].toInt())),
           needed(notes[1].toInt()),
           differentiable(notes[2].toInt()),
-          call(ReadForward(binding.description, notes.data() + 3)),
+          call(ReadForward(notes.data() + 3)),
           whole(call, binding.gradient->description, needed, Flags().set()),
           backward(call, binding.gradient->description, needed, Came(cameToNode)) {
         AppendAttributes(backward.gradient, attributes);
@@ -89,22 +102,25 @@ struct Replay {
     const Binding& binding;
     Flags needed;
     Flags differentiable;
+    std::vector<Dims> givenSizes;  // of the inputs, before they were padded
     Call call;
     Backward whole;  // which decided what was saved
     Backward backward;
     std::vector<c10::IValue> attributes;
 
 private:
-    static Call ReadForward(const Description& op, const c10::IValue* next) {
-        Call call(op);
+    Call ReadForward(const c10::IValue* next) {
+        Call call(binding.description);
         ReadAttributes(next, call);
-        next += TorchAttributeCount(op);
+        next += TorchAttributeCount(binding.description);
         for (Operand& input : call.inputs) {
             input.dtype = static_cast<Dtype>(next++->toInt());
             input.sizes.resize(next++->toInt());
             for (int64_t& size : input.sizes) {
                 size = next++->toInt();
             }
+            givenSizes.push_back(input.sizes);
+            PadAxes(input, call.inputs[0].sizes.size(), binding.paddedAt[givenSizes.size() - 1]);
         }
         InferDtypes(call);
         InferShapes(call);
@@ -205,6 +221,9 @@ struct NormkitBackward : torch::autograd::Function<NormkitBackward> {
                 results[next] = incoming[replay->NodeOutput(index)];
             } else if (kind == Source::kOutputOfGradientOperator) {
                 results[next] = computed[replay->backward.arguments.size() + index];
+            }
+            if (kind != Source::kNothing && replay->givenSizes[input] != replay->call.inputs[input].sizes) {
+                results[next] = results[next].view(replay->givenSizes[input]);
             }
             next += replay->needed[input] ? 1 : 0;
         }

@@ -7,6 +7,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -29,11 +30,12 @@ public:
         return name == nullptr || *name == '\0' || std::string_view(name) == "cpu";
     }
 
-    bool Launch(const Call& call, at::TensorList tensors) const override {
-        c10::SmallVector<NkCpuTensor, kMostOperands> operands(tensors.size());
-        for (size_t index = 0; index < tensors.size(); ++index) {
-            if (tensors[index].defined() && tensors[index].numel() > 0) {
-                Describe(tensors[index], operands[index]);
+    bool Launch(const Work& work, c10::Allocator& /*allocator*/) const override {
+        const Call& call = *work.call;
+        c10::SmallVector<NkCpuTensor, kMostOperands> operands(work.memory.size());
+        for (size_t index = 0; index < operands.size(); ++index) {
+            if (work.memory[index].storage != nullptr) {
+                Describe(work.OperandAt(index), work.memory[index], operands[index]);
             }
         }
         c10::SmallVector<double, kMostOperands> attributes;
@@ -60,15 +62,15 @@ private:
         const std::vector<std::string_view>& choices;
     };
 
-    static void Describe(const at::Tensor& tensor, NkCpuTensor& operand) {
-        const at::ScalarType type = tensor.scalar_type();
-        operand.data = const_cast<void*>(tensor.const_data_ptr());
+    static void Describe(const Operand& operand, const Memory& memory, NkCpuTensor& tensor) {
+        const at::ScalarType type = ScalarTypeOf(operand.dtype);
+        tensor.data = static_cast<char*>(memory.storage) + memory.offset * c10::elementSize(type);
         constexpr at::ScalarType kByCode[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kLong};
-        operand.dtype =
+        tensor.dtype =
             static_cast<int32_t>(std::find(std::begin(kByCode), std::end(kByCode), type) - kByCode);
-        operand.rank = static_cast<int32_t>(tensor.dim());
-        std::copy_n(tensor.sizes().data(), operand.rank, operand.sizes);
-        std::copy_n(tensor.strides().data(), operand.rank, operand.strides);
+        tensor.rank = static_cast<int32_t>(operand.sizes.size());
+        std::copy(operand.sizes.begin(), operand.sizes.end(), tensor.sizes);
+        std::copy(operand.strides.begin(), operand.strides.end(), tensor.strides);
     }
 
     NkCpuKernel kernel_;
@@ -78,47 +80,117 @@ private:
 struct Checked {
     Call call;
     std::optional<Recording> recording;  // if a gradient is needed
+    Flags allocated;                     // the outputs that are made as tensors
+    Flags unseen;                        // those that the caller does not read
 };
 
 // Null if the call is left to Python.
-std::shared_ptr<const Checked> Check(const Binding& binding, Arguments arguments, Flags needed) {
-    auto checked = std::make_shared<Checked>(Checked{Call(binding.description), {}});
-    if (!ReadCall(arguments, checked->call) || (needed.any() && binding.gradient == nullptr)) {
+std::shared_ptr<const Checked> Check(const Binding& binding, Arguments arguments, Flags needed, Entry entry) {
+    auto checked = std::make_shared<Checked>(Checked{Call(binding.description), {}, {}, {}});
+    const Call& call = checked->call;
+    const bool forFunction = entry == Entry::kFunction;
+    if (!ReadCall(arguments, forFunction ? binding.paddedAt : c10::ArrayRef<int32_t>(), checked->call) ||
+        ((needed.any() || forFunction) && binding.gradient == nullptr)) {
         return nullptr;
     }
-    if (needed.any() && !checked->recording.emplace(binding, arguments, checked->call, needed).possible) {
+    for (size_t index = 0; index < call.outputs.size(); ++index) {
+        checked->allocated[index] = entry < Entry::kShortcut || call.outputs[index].sizes != NoOutput();
+    }
+    if (needed.any() && !checked->recording.emplace(binding, arguments, call, needed).possible) {
         return nullptr;
     }
-    return checked;
+    if (forFunction) {
+        const Flags results =
+            Differentiable(Backward(call, binding.gradient->description, {}, Flags().set()));
+        checked->unseen = checked->allocated & ~results;
+        checked->allocated &= needed.any() ? Flags().set() : results;
+    }
+    return checked->allocated.any() ? checked : nullptr;
 }
 
-at::Tensor Allocate(c10::IntArrayRef sizes, Dtype dtype, at::Device device) {
-    return device.is_cpu() ? at::Tensor(at::detail::empty_cpu(sizes, ScalarTypeOf(dtype)))
-                           : at::empty(sizes, at::TensorOptions(device).dtype(ScalarTypeOf(dtype)));
+at::Tensor Allocate(const Operand& output, at::Device device) {
+    const at::ScalarType type = ScalarTypeOf(output.dtype);
+    return device.is_cpu() ? at::Tensor(at::detail::empty_cpu(output.sizes, type))
+                           : at::empty(output.sizes, at::TensorOptions(device).dtype(type));
+}
+
+Memory MemoryOf(const at::Tensor& tensor) {
+    if (!tensor.defined() || tensor.numel() == 0) {
+        return {};
+    }
+    return {const_cast<void*>(tensor.storage().data()), tensor.storage_offset(),
+            static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())};
+}
+
+// A tensor on an NPU costs the host a fifth of a whole call, so the outputs that no one reads share raw
+// memory.
+c10::DataPtr PlaceUnseen(Flags unseen, c10::Allocator& allocator, Work& work) {
+    constexpr size_t kAlignment = 512;
+    const std::vector<Operand>& outputs = work.call->outputs;
+    size_t starts[kMostOperands + 1] = {0};
+    for (size_t index = 0; index < outputs.size(); ++index) {
+        const size_t bytes =
+            outputs[index].sizes.Elements() * c10::elementSize(ScalarTypeOf(outputs[index].dtype));
+        starts[index + 1] = starts[index] + (unseen[index] ? (bytes / kAlignment + 1) * kAlignment : 0);
+    }
+    c10::DataPtr scratch = allocator.allocate(starts[outputs.size()]);
+    for (size_t index = 0; index < outputs.size(); ++index) {
+        if (unseen[index]) {
+            work.memory[work.call->inputs.size() + index] = {
+                static_cast<char*>(scratch.get()) + starts[index], 0, outputs[index].sizes.Elements()};
+        }
+    }
+    return scratch;
+}
+
+// Gives the outputs their history in place.
+void Record(const Checked& checked, Flags needed, Tensors& tensors) {
+    const std::vector<Operand>& given = checked.call.inputs;
+    Tensors inputs;
+    for (size_t index = 0; index < given.size(); ++index) {
+        if (needed[index]) {
+            inputs.push_back(tensors[index]);
+        }
+    }
+    // The node's edges lead to the inputs as they came, which spares the backward a node for each view.
+    for (const size_t index : checked.recording->saved) {
+        if (index < given.size() && tensors[index].sizes().size() != given[index].sizes.size()) {
+            tensors[index] = tensors[index].view(given[index].sizes);
+        }
+    }
+    const Finished finished{*checked.recording, tensors, given.size()};
+    NormkitBackward::apply(at::TensorList(inputs), &finished);
+    for (size_t index = given.size(); index < tensors.size(); ++index) {
+        if (checked.unseen[index - given.size()]) {
+            tensors[index].reset();
+        }
+    }
 }
 
 // `tensors` has the inputs, and gets the outputs.
-bool LaunchAndRecord(const Launcher& launcher, const Checked& checked, Flags needed, bool skipsEmpty,
+bool LaunchAndRecord(const Launcher& launcher, const std::shared_ptr<const Checked>& checked, Flags needed,
                      Tensors& tensors) {
+    const Call& call = checked->call;
     const at::Device device = tensors.front().device();
-    for (const Operand& output : checked.call.outputs) {
-        const c10::IntArrayRef sizes(output.sizes.data(), output.sizes.size());
-        tensors.push_back(skipsEmpty && sizes.equals({0}) ? at::Tensor()
-                                                          : Allocate(sizes, output.dtype, device));
+    const c10::DeviceGuard onDevice(device);
+    c10::Allocator* allocator = nullptr;  // torch_npu may have been given another than it has registered
+    for (size_t index = 0; index < call.outputs.size(); ++index) {
+        tensors.emplace_back();
+        if (checked->allocated[index]) {
+            tensors.back() = Allocate(call.outputs[index], device);
+            allocator = tensors.back().storage().allocator();
+        }
     }
-    if (!launcher.Launch(checked.call, tensors)) {
+    Work work{{checked, &call}, {}};
+    std::transform(tensors.begin(), tensors.end(), std::back_inserter(work.memory), MemoryOf);
+    const c10::DataPtr scratch = checked->unseen.any() && needed.none()
+                                     ? PlaceUnseen(checked->unseen, *allocator, work)
+                                     : c10::DataPtr();
+    if (!launcher.Launch(work, *allocator)) {
         return false;
     }
-    if (checked.recording) {
-        Tensors inputs;
-        for (size_t index = 0; index < checked.call.inputs.size(); ++index) {
-            if (needed[index]) {
-                inputs.push_back(tensors[index]);
-            }
-        }
-        // This gives the outputs their history in place.
-        const Finished finished{*checked.recording, tensors, checked.call.inputs.size()};
-        NormkitBackward::apply(at::TensorList(inputs), &finished);
+    if (checked->recording) {
+        Record(*checked, needed, tensors);
     }
     return true;
 }
@@ -154,7 +226,7 @@ bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors&
         const at::Tensor& input =
             tensors.emplace_back(argument.isNone() ? at::Tensor() : argument.toTensor());
         if (input.defined()) {
-            if (input.device() != first.device() || !LiesInItsStorage(input) ||
+            if (input.device() != first.device() || !LiesInItsStorage(input) || !launcher->CanRead(input) ||
                 (differentiates && input._fw_grad(0).defined())) {
                 return false;
             }
@@ -164,19 +236,20 @@ bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors&
     Key key;
     key.Add(reinterpret_cast<int64_t>(&binding));
     key.Add(static_cast<int64_t>(needed.to_ulong()));
+    key.Add(static_cast<int64_t>(entry));
     key.Add(arguments);
-    const auto checked = Recent<Checked>(key, [&] { return Check(binding, arguments, needed); });
+    const auto checked = Recent<Checked>(key, [&] { return Check(binding, arguments, needed, entry); });
     if (checked == nullptr) {
         return false;
     }
-    if (entry != Entry::kShortcut) {
-        return LaunchAndRecord(*launcher, *checked, needed, false, tensors);
+    if (entry < Entry::kShortcut) {
+        return LaunchAndRecord(*launcher, checked, needed, tensors);
     }
     // As the dispatcher would. The sequence number ties the call to its backward in a profile.
     RECORD_FUNCTION(binding.handle.schema().name().c_str(),
                     c10::ArrayRef<const c10::IValue>(arguments.data(), arguments.size()),
                     needed.any() ? static_cast<int64_t>(at::sequence_number::peek()) : -1);
-    return LaunchAndRecord(*launcher, *checked, needed, true, tensors);
+    return LaunchAndRecord(*launcher, checked, needed, tensors);
 }
 
 namespace {
@@ -227,11 +300,13 @@ std::map<std::string_view, Binding*>& Bindings() {
 // These are called with the GIL held.
 
 // Ties a torch op, such as "normkit::row_norm", to its operator's description. Returns null if there is none.
-NK_NATIVE_API Binding* NkBind(const char* name, const char* opType) {
+NK_NATIVE_API Binding* NkBind(const char* name, const char* opType, const int32_t* paddedAt) {
     for (const Operator* op : Operator::All()) {
         if (op->type == std::string_view(opType)) {
             return Bindings()[op->type] =
-                       new Binding{*op, c10::Dispatcher::singleton().findSchemaOrThrow(name, "")};
+                       new Binding{*op,
+                                   c10::Dispatcher::singleton().findSchemaOrThrow(name, ""),
+                                   {paddedAt, paddedAt + op->inputs.size()}};
         }
     }
     return nullptr;
@@ -266,10 +341,12 @@ PyObject* Shortcut(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
     const auto& binding = *static_cast<const Binding*>(PyLong_AsVoidPtr(self));
     c10::SmallVector<c10::IValue, kMostOperands> arguments;
     Tensors tensors;
-    bool ran = ReadPlainArguments(binding.description, {objects, static_cast<size_t>(count)}, arguments);
+    bool ran =
+        count > 0 && ReadPlainArguments(binding.description, {objects + 1, objects + count}, arguments);
     if (ran) {
         const pybind11::gil_scoped_release withoutGil;
-        ran = TryToRun(binding, arguments, Entry::kShortcut, tensors);
+        ran = TryToRun(binding, arguments, objects[0] == Py_True ? Entry::kFunction : Entry::kShortcut,
+                       tensors);
     }
     if (!ran) {
         Py_RETURN_NONE;
@@ -284,6 +361,13 @@ PyObject* AllPlain(PyObject* /*self*/, PyObject* const* objects, Py_ssize_t coun
                            std::all_of(objects, objects + count, plain) && IsPlainThread() && !IsDisabled());
 }
 
+PyObject* IsUsual(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
+    const bool mayBeCast = count > 0 && THPVariable_CheckExact(objects[0]) &&
+                           !THPVariable_Unpack(objects[0]).is_cpu() &&
+                           !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastPrivateUse1);
+    return AllPlain(self, objects, mayBeCast ? 0 : count);
+}
+
 // CPython stores every kind of function as this one, and casts it back by its flags.
 PyCFunction Stored(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
     return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -292,9 +376,10 @@ PyCFunction Stored(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t
 }  // namespace
 
 // These two make the Python functions that Shortcuts in loading.py describes.
-NK_NATIVE_API PyObject* NkAllPlain() {
-    static PyMethodDef method{"normkit_all_plain", Stored(AllPlain), METH_FASTCALL, nullptr};
-    return PyCFunction_New(&method, nullptr);
+NK_NATIVE_API PyObject* NkTest(int which) {
+    static PyMethodDef methods[] = {{"normkit_all_plain", Stored(AllPlain), METH_FASTCALL, nullptr},
+                                    {"normkit_is_usual", Stored(IsUsual), METH_FASTCALL, nullptr}};
+    return PyCFunction_New(&methods[which], nullptr);
 }
 
 NK_NATIVE_API PyObject* NkShortcut(Binding* binding) {

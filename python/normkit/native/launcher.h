@@ -3,11 +3,32 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
+
 #include "call.h"
 
 #define NK_NATIVE_API extern "C" __attribute__((visibility("default")))
 
 namespace nk {
+
+constexpr size_t kMostOperands = 20;
+
+// Where an operand lies, in elements. An absent input and an output of shape [0] have no storage.
+struct Memory {
+    void* storage = nullptr;
+    int64_t offset = 0;
+    int64_t storageElements = 0;
+};
+
+// A call that has passed its description's checks, and has no empty input.
+struct Work {
+    std::shared_ptr<const Call> call;
+    c10::SmallVector<Memory, kMostOperands> memory;  // of the inputs and then the outputs
+
+    const Operand& OperandAt(size_t index) const {
+        return index < call->inputs.size() ? call->inputs[index] : call->outputs[index - call->inputs.size()];
+    }
+};
 
 // One operator on one kind of device. A launcher is never freed: a launch thread may use it until the end.
 class Launcher {
@@ -17,10 +38,11 @@ public:
     // Asked before any work is done for a call.
     virtual bool IsOn() const { return true; }
 
-    // `tensors` has the inputs and then the outputs of a call that has passed the description's checks. An
-    // absent input is undefined, and no other is empty. An output of shape [0] may be undefined. Returns
-    // false, with nothing launched, to leave the call to Python.
-    virtual bool Launch(const Call& call, at::TensorList tensors) const = 0;
+    virtual bool CanRead(const at::Tensor& /*input*/) const { return true; }
+
+    // Runs on the current device, whose allocator is given. Returns false, with nothing launched, to leave
+    // the call to Python.
+    virtual bool Launch(const Work& work, c10::Allocator& allocator) const = 0;
 };
 
 }  // namespace nk

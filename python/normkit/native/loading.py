@@ -23,9 +23,15 @@ class Shortcuts:
         self.all_plain: Callable[..., bool] = lambda *operands: False
         """True only if no mode, transform or tracer is on, and each is an ordinary real tensor. Any but the
         first may be None."""
-        self.operators: dict[str, Callable[..., Any]] = {}
-        """By name. Each takes all of the op's arguments by position, and returns its outputs, with None for
-        one of shape [0]. It returns None, having done nothing, if the native path does not take the call."""
+        self.is_usual = self.all_plain
+        """The same for one tensor, which no autocast of an NPU may widen either."""
+        self.operators: dict[str, Callable[..., Any]] = {
+            declaration.name: lambda *arguments: None for declaration in DECLARATIONS.values()
+        }
+        """By name. Each takes a flag and then all of the op's arguments, and returns its outputs, with None
+        for one of shape [0]. It returns None, having done nothing, if the native path does not take the call.
+
+        The flag is for a public function. Its inputs may lack axes, and its statistics may be None."""
 
 
 SHORTCUTS = Shortcuts()
@@ -50,11 +56,11 @@ def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
     """The call path, and its record of each operator by type."""
     library = _open(path)
     library.NkBind.restype = library.NkCpuLauncher.restype = c_void_p
-    names = {op_type: declaration.name for op_type, declaration in DECLARATIONS.items()}
-    bindings = {
-        op_type: c_void_p(library.NkBind(f"normkit::{names[op_type]}".encode(), op_type.encode()))
-        for op_type in names
-    }
+    bindings = {}
+    for op_type, declaration in DECLARATIONS.items():
+        places = [1 if each.padded_at is None else each.padded_at for each in declaration.inputs]
+        name, padded_at = f"normkit::{declaration.name}", (ctypes.c_int32 * len(places))(*places)
+        bindings[op_type] = c_void_p(library.NkBind(name.encode(), op_type.encode(), padded_at))
 
     def follow_blocks() -> None:
         paused = bool(PAUSES.open_values())
@@ -65,10 +71,10 @@ def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
     CHOSEN_BACKEND.listeners.append(follow_blocks)
     follow_blocks()
     if hasattr(library, "NkShortcut"):
-        library.NkShortcut.restype = library.NkAllPlain.restype = ctypes.py_object
-        for op_type, name in names.items():
-            SHORTCUTS.operators[name] = library.NkShortcut(bindings[op_type])
-        SHORTCUTS.all_plain = library.NkAllPlain()
+        library.NkShortcut.restype = library.NkTest.restype = ctypes.py_object
+        for op_type, binding in bindings.items():
+            SHORTCUTS.operators[DECLARATIONS[op_type].name] = library.NkShortcut(binding)
+        SHORTCUTS.all_plain, SHORTCUTS.is_usual = library.NkTest(0), library.NkTest(1)
     return library, bindings
 
 

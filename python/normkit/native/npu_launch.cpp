@@ -4,9 +4,6 @@
 // torch_npu's own macro for this may ignore the status of phase one, and finds a library by a search path
 // that is read too early for us. So the functions come from Python, by address, and no CANN library is
 // linked.
-#include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
-
 #include <atomic>
 #include <memory>
 #include <string>
@@ -84,6 +81,16 @@ struct Signature {
 #define NK_SIGNATURE(opType, ...) {#opType, Prepare<__VA_ARGS__>},
 constexpr Signature kSignatures[] = {NK_SIGNATURES};
 
+bool IsDense(const Operand& operand) {
+    int64_t stride = 1;
+    for (size_t axis = operand.sizes.size(); axis-- > 0; stride *= operand.sizes[axis]) {
+        if (operand.sizes[axis] != 1 && operand.strides[axis] != stride) {
+            return false;
+        }
+    }
+    return true;
+}
+
 // The arguments of one call, which own their handles. A queued task holds these and no tensor: dropping a
 // tensor on the launch thread can need the GIL.
 class AclnnArguments {
@@ -95,33 +102,48 @@ public:
 
     c10::ArrayRef<Argument> All() const { return arguments_; }
 
-    void AddAbsent() { arguments_.emplace_back(Tensor{nullptr}); }
-
-    // As torch_npu would describe a tensor of shape [0], which has no address.
-    void AddEmpty(Dtype dtype) {
-        const int64_t size = 0;
-        const int64_t stride = 1;
-        AddHandle<Tensor>(acl_.createTensor(&size, 1, static_cast<aclDataType>(dtype), &stride, 0,
-                                            ACL_FORMAT_ND, &size, 1, nullptr));
-    }
-
-    void AddTensor(const at::Tensor& tensor, Dtype dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-        const auto storageElements = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-        AddHandle<Tensor>(acl_.createTensor(sizes.data(), sizes.size(), static_cast<aclDataType>(dtype),
-                                            strides.data(), tensor.storage_offset(), ACL_FORMAT_ND,
-                                            &storageElements, 1, const_cast<void*>(tensor.storage().data())));
+    void Describe(const Work& work) {
+        const Call& call = *work.call;
+        const Description& op = *call.op;
+        c10::SmallVector<int64_t, 64> views;
+        for (size_t index = 0; index < op.inputs.size(); ++index) {
+            const Operand& input = call.inputs[index];
+            const bool inPlace = op.viewRule != nullptr && !IsDense(input) && op.viewRule(call, input.name);
+            views.push_back(inPlace ? static_cast<int64_t>(input.sizes.size()) : 0);
+            if (inPlace) {
+                views.append(input.sizes.begin(), input.sizes.end());
+                views.append(input.strides.begin(), input.strides.end());
+                AddTensor(input.dtype, SpanOf(input), 1, work.memory[index]);
+            } else if (input.Present()) {
+                AddTensor(input.dtype, input.sizes, input.strides, work.memory[index]);
+            } else {
+                arguments_.emplace_back(Tensor{nullptr});
+            }
+        }
+        for (size_t index = 0; index < op.attributes.size(); ++index) {
+            if (op.attributes[index].role == AttributeRole::kViews) {
+                (*this)(views);
+            } else {
+                std::visit(*this, call.attributes[index]);
+            }
+        }
+        for (size_t index = op.inputs.size(); index < work.memory.size(); ++index) {
+            const Operand& output = work.OperandAt(index);
+            AddTensor(output.dtype, output.sizes, output.strides, work.memory[index]);
+        }
     }
 
     void operator()(bool value) { arguments_.emplace_back(std::in_place_type<Bool>, value); }
     void operator()(int64_t value) { arguments_.emplace_back(std::in_place_type<Int>, value); }
     void operator()(double value) { arguments_.emplace_back(std::in_place_type<Float>, value); }
     void operator()(std::string_view literal) { arguments_.emplace_back(const_cast<Str>(literal.data())); }
-    void operator()(const std::vector<int64_t>& values) {
-        AddList<int64_t, ListInt>(acl_.createIntArray,
-                                  values.empty() ? std::vector<int64_t>{kEmptyList} : values);
+    void operator()(c10::IntArrayRef values) {
+        AddHandle<ListInt>(values.empty() ? acl_.createIntArray(&kEmptyList, 1)
+                                          : acl_.createIntArray(values.data(), values.size()));
     }
     void operator()(const std::vector<bool>& values) {
-        AddList<bool, ListBool>(acl_.createBoolArray, values);
+        const c10::SmallVector<bool, 32> unpacked(values.begin(), values.end());
+        AddHandle<ListBool>(acl_.createBoolArray(unpacked.data(), unpacked.size()));
     }
 
     void Clear() {
@@ -145,70 +167,21 @@ private:
         arguments_.emplace_back(std::in_place_type<Handle>, handle);
     }
 
-    // The copy unpacks a vector of bools.
-    template <class Element, class Handle, class Create>
-    void AddList(Create create, const std::vector<Element>& values) {
-        const c10::SmallVector<Element, 64> elements(values.begin(), values.end());
-        AddHandle<Handle>(create(elements.data(), elements.size()));
+    void AddTensor(Dtype dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides, const Memory& memory) {
+        AddHandle<Tensor>(acl_.createTensor(sizes.data(), sizes.size(), static_cast<aclDataType>(dtype),
+                                            strides.data(), memory.offset, ACL_FORMAT_ND,
+                                            &memory.storageElements, 1, memory.storage));
     }
 
     const AclnnFunctions& acl_;
     c10::SmallVector<Argument, 24> arguments_;
 };
 
-// NCHW, NHWC, ND, NDHWC, NCDHW and NCL.
-bool HasPlainFormat(const at::Tensor& tensor) {
-    const int64_t format = at_npu::native::get_npu_format(tensor);
-    return format <= ACL_FORMAT_ND || format == 27 || format == 30 || format == 47;
-}
-
-// Returns false if an input has a private format.
-bool AddArguments(const Call& call, at::TensorList tensors, AclnnArguments& arguments) {
-    const Description& op = *call.op;
-    std::vector<int64_t> views;
-    for (size_t index = 0; index < op.inputs.size(); ++index) {
-        const at::Tensor& tensor = tensors[index];
-        const Operand& input = call.inputs[index];
-        if (!tensor.defined()) {
-            arguments.AddAbsent();
-        } else if (!HasPlainFormat(tensor)) {
-            return false;
-        } else if (op.viewRule != nullptr && !tensor.is_contiguous() &&
-                   op.viewRule(call, op.inputs[index].name)) {
-            arguments.AddTensor(tensor, input.dtype, SpanOf(input), 1);
-            views.push_back(tensor.dim());
-            views.insert(views.end(), input.sizes.begin(), input.sizes.end());
-            views.insert(views.end(), input.strides.begin(), input.strides.end());
-            continue;
-        } else {
-            arguments.AddTensor(tensor, input.dtype, tensor.sizes(), tensor.strides());
-        }
-        views.push_back(0);
-    }
-    for (size_t index = 0; index < op.attributes.size(); ++index) {
-        if (op.attributes[index].role == AttributeRole::kViews) {
-            arguments(views);
-        } else {
-            std::visit(arguments, call.attributes[index]);
-        }
-    }
-    for (size_t index = 0; index < op.outputs.size(); ++index) {
-        const at::Tensor& tensor = tensors[op.inputs.size() + index];
-        if (tensor.defined()) {
-            arguments.AddTensor(tensor, call.outputs[index].dtype, tensor.sizes(), tensor.strides());
-        } else {
-            arguments.AddEmpty(call.outputs[index].dtype);
-        }
-    }
-    return true;
-}
-
 // The description's checks have passed, so tiling can refuse only a size or stride beyond the kernel's reach.
 bool IsWithinEveryLimit(const Call& call) {
     constexpr int64_t kSmallestLimit = int64_t{1} << 26;
     const auto small = [](const Operand& operand) {
-        return operand.sizes.Elements() <= kSmallestLimit &&
-               (operand.strides.empty() || SpanOf(operand) <= kSmallestLimit);
+        return operand.sizes.Elements() <= kSmallestLimit && SpanOf(operand) <= kSmallestLimit;
     };
     return std::all_of(call.inputs.begin(), call.inputs.end(), small) &&
            std::all_of(call.outputs.begin(), call.outputs.end(), small);
@@ -222,25 +195,29 @@ public:
           acl_(acl),
           tilesInQueue_(tilesInQueue) {}
 
-    bool Launch(const Call& call, at::TensorList tensors) const override {
-        const at::Device device = tensors.front().device();
-        const c10::DeviceGuard onDevice(device);
-        // This comes first because it gives a new thread its device, which phase one asks for its cores. The
-        // guard does not: torch_npu takes such a thread to be on device 0 already.
+    // NCHW, NHWC, ND, NDHWC, NCDHW and NCL. Python converts a private format.
+    bool CanRead(const at::Tensor& input) const override {
+        const int64_t format = at_npu::native::get_npu_format(input);
+        return format <= ACL_FORMAT_ND || format == 27 || format == 30 || format == 47;
+    }
+
+    bool Launch(const Work& work, c10::Allocator& allocator) const override {
+        // This comes first because it gives a new thread its device, which phase one asks for its cores. A
+        // device guard does not: torch_npu takes such a thread to be on device 0 already.
         aclrtStream stream =
             c10_npu::getCurrentNPUStream().stream(false);  // false: do not wait for the task queue
         TORCH_CHECK(UseCoreLimit(acl_.isNewToCaller, stream) == 0,
                     "CANN did not take the stream's core limit");
-        const auto arguments = std::make_shared<AclnnArguments>(acl_);
-        if (!AddArguments(call, tensors, *arguments)) {
-            return false;
-        }
         // An error on the queue's thread is raised by some later call, and stops the queue for good. So phase
         // one goes there only where it cannot be refused: CANN has found the operator, and no limit is near.
-        if (tilesInQueue_ && found_ && IsWithinEveryLimit(call)) {
-            Enqueue(stream, [this, arguments, stream] { return RunBothPhases(*arguments, stream); });
+        if (tilesInQueue_ && found_ && IsWithinEveryLimit(*work.call)) {
+            Enqueue(stream, [this, work = std::make_shared<Work>(work), stream] {
+                return RunBothPhases(*work, stream);
+            });
             return true;
         }
+        const auto arguments = std::make_shared<AclnnArguments>(acl_);
+        arguments->Describe(work);
         Prepared prepared;
         if (signature_.prepare(acl_.prepare, arguments->All(), prepared) != 0) {
             acl_.takeErrorText();  // Python makes the call again, and reports its text.
@@ -249,9 +226,8 @@ public:
         found_ = true;
         // The allocator hands this block out again only to later work on the same stream, so it may be freed
         // before the launch.
-        const at::Tensor workspace = at::empty({static_cast<int64_t>(prepared.workspaceSize)},
-                                               at::TensorOptions(device).dtype(at::kByte));
-        Enqueue(stream, [this, arguments, prepared, address = workspace.data_ptr(), stream] {
+        const c10::DataPtr workspace = allocator.allocate(prepared.workspaceSize);
+        Enqueue(stream, [this, arguments, prepared, address = workspace.get(), stream] {
             return RunPhaseTwo(*arguments, prepared, address, stream);
         });
         return true;
@@ -272,7 +248,9 @@ private:
         });
     }
 
-    int32_t RunBothPhases(AclnnArguments& arguments, aclrtStream stream) const {
+    int32_t RunBothPhases(const Work& work, aclrtStream stream) const {
+        AclnnArguments arguments(acl_);
+        arguments.Describe(work);
         Prepared prepared;
         if (const int32_t status = signature_.prepare(acl_.prepare, arguments.All(), prepared); status != 0) {
             return status;

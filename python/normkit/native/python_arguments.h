@@ -30,6 +30,9 @@ inline bool ReadPlainAttribute(const AttributeDef& attribute, PyObject* object, 
         argument = std::holds_alternative<double>(attribute.byDefault)
                        ? c10::IValue(static_cast<double>(value))
                        : c10::IValue(value);
+    } else if (PyList_CheckExact(object) && PyList_GET_SIZE(object) == 1 &&
+               PyLong_CheckExact(PyList_GET_ITEM(object, 0))) {
+        argument = c10::List<int64_t>({PyLong_AsLongLongAndOverflow(PyList_GET_ITEM(object, 0), &overflow)});
     } else if (PyUnicode_CheckExact(object) && PyUnicode_IS_COMPACT_ASCII(object)) {
         argument =
             std::string(static_cast<const char*>(PyUnicode_DATA(object)), PyUnicode_GET_LENGTH(object));

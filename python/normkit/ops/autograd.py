@@ -1,16 +1,16 @@
 """An operator's backward on the Python path: as it is declared, or else through the reference."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from normkit._torch_internals import below_autograd, transforms_active
-from normkit.declarations.form import Backward
 from normkit.ops import checks
-from normkit.ops.inference import Scope, apply, existing_outputs, scope_of
+from normkit.ops.inference import Scope, apply, describe, existing_outputs, remembered
 from normkit.ops.rules import Operand
 
 if TYPE_CHECKING:
@@ -29,18 +29,29 @@ class _HasTangent(Exception):
     pass
 
 
-class _Kernel(torch.autograd.Function):
-    """A call that records nothing. It still notices a tangent, which nothing else can do for free: a compiled
-    graph enters a level of forward-mode AD without telling Python."""
+class _Probe(torch.autograd.Function):
+    """Notices a tangent, which nothing else can do for free: a compiled graph enters a level of forward-mode
+    AD without telling Python."""
 
     @staticmethod
-    def forward(ctx: Any, operator: "Operator", *call: Any) -> "Outputs":
-        with below_autograd():
-            return operator.dispatch(*call)
+    def forward(ctx: Any, *tensors: Tensor) -> "Outputs":
+        return ()
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise _HasTangent
+
+
+class _Plan(NamedTuple):
+    """A call of the gradient operator."""
+
+    sources: dict[str, Any]
+    """Of its arguments."""
+    results: dict[str, Any]
+    """The source of each needed gradient. A string names one of the operator's outputs."""
+    kept: list[str]
+    constants: list[str]
+    """The forward's outputs whose gradients it does not take."""
 
 
 def autograd_kernel(operator: "Operator", by_name: Mapping[str, "Operator"]) -> Callable[..., "Outputs"]:
@@ -50,7 +61,8 @@ def autograd_kernel(operator: "Operator", by_name: Mapping[str, "Operator"]) -> 
     lacking = [index for index, name in enumerate(inputs) if ways and name not in ways[0].gives]
 
     def forward(ctx: Any, *call: Any) -> "Outputs":
-        outputs = _Kernel.forward(ctx, operator, *call)
+        with below_autograd():
+            outputs = operator.dispatch(*call)
         ctx.set_materialize_grads(False)
         ctx.attrs = call[len(inputs) :]
         ctx.save_for_backward(*(_keep(ctx, operator, call, outputs) if ways else call[: len(inputs)]))
@@ -66,67 +78,71 @@ def autograd_kernel(operator: "Operator", by_name: Mapping[str, "Operator"]) -> 
         return tuple(map(found.get, operator.names))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(operator.op_type, (_Kernel,), methods)
+    function: Any = type(operator.op_type, (_Probe,), methods)
 
     def run(*args: Any) -> "Outputs":
         call = operator.arguments(*args)
-        if not (transforms_active() or _needs_grad(call[index] for index in lacking)):
+        tensors = [t for t in call[: len(inputs)] if t is not None]
+        records = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        lacks_way = records and any(
+            call[index] is not None and call[index].requires_grad for index in lacking
+        )
+        if not (lacks_way or transforms_active()):
             with suppress(_HasTangent):
-                records = _needs_grad(call[: len(inputs)])
-                return function.apply(*call) if records else _Kernel.apply(operator, *call)  # type: ignore[no-untyped-call,no-any-return]
+                if records:
+                    return function.apply(*call)  # type: ignore[no-any-return]
+                _Probe.apply(*tensors)  # type: ignore[no-untyped-call]
+                with below_autograd():
+                    return operator.dispatch(*call)
         return operator.run_reference(*call)
 
     return run
 
 
-def _needs_grad(tensors: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _needed(ctx: Any, operator: "Operator") -> list[str]:
-    return [name for name, need in zip(operator.names, ctx.needs_input_grad, strict=True) if need]
-
-
-def _lay_out(ctx: Any, operator: "Operator", came: Container[str]) -> tuple[Backward, Scope, dict[str, Any]]:
-    """The way to take, the scope of its rules, and the source of each argument of the gradient."""
-    needed = _needed(ctx, operator)
+@remembered
+def _plan(operator: "Operator", described: Any, needs: Sequence[bool], came: Container[str]) -> _Plan:
+    """``described`` has the forward's arguments and outputs, and ``came`` those outputs with a gradient."""
+    needed, declaration = list(compress(operator.names, needs)), operator.declaration
+    scope = dict(zip((*operator.names, *operator.results), described, strict=True))
+    existing = zip(operator.results, existing_outputs(declaration, scope), strict=True)
+    scope |= {name: None for name, exists in existing if not exists}
 
     def has_come(output: Operand | None) -> bool:
         return output is not None and output.name in came
 
-    scope = ctx.scope | {
+    scope |= {
         "came": has_come,
         "grad_of": lambda output: _GradientOf(output.name) if has_come(output) else None,
         "needs": lambda operand: operand is not None and operand.name in needed,
         "widened": lambda operand: operand and _Widened(operand.name),
     }
-    way = next(way for way in operator.declaration.backward if apply(way.when, scope))
-    return way, scope, {name: apply(rule, scope) for name, rule in way.arguments.items()}
+    way = next(way for way in declaration.backward if apply(way.when, scope))
+    sources = {name: apply(rule, scope) for name, rule in way.arguments.items()}
+    outputs = [each.name for each in way.operator.outputs]
+    scope |= {name: name for name in outputs if name not in scope}
+    results = {name: apply(way.gives[name], scope) for name in needed if name in way.gives}
+    if any(each.name == "output_mask" for each in way.operator.attributes):
+        sources["output_mask"] = [name in results.values() for name in outputs]
+    # In the order of the native path. A checkpoint pairs saved tensors by it, and may recompute on that path.
+    tensors = [sources.get(each.name) for each in way.operator.inputs]
+    kept = [source.name for source in tensors if isinstance(source, Operand | _Widened)]
+    flowing = [source.output for source in tensors if isinstance(source, _GradientOf)]
+    return _Plan(sources, results, kept, [name for name in operator.results if name not in flowing])
 
 
 def _keep(ctx: Any, operator: "Operator", call: Sequence[Any], outputs: "Outputs") -> list[Tensor]:
     values = dict(zip((*operator.names, *operator.results), (*call, *outputs), strict=True))
-    ctx.scope = scope_of(values)
-    for name, exists in zip(operator.results, existing_outputs(operator.declaration, ctx.scope), strict=True):
-        if not exists:
-            ctx.scope[name] = None
-    way, _, arguments = _lay_out(ctx, operator, operator.results)
-    # In the order of the native path. A checkpoint pairs saved tensors by it, and may recompute on that path.
-    sources = [arguments.get(each.name) for each in way.operator.inputs]
-    ctx.kept = [source.name for source in sources if isinstance(source, Operand | _Widened)]
-    flowing = [source.output for source in sources if isinstance(source, _GradientOf)]
-    ctx.constants = [name for name in operator.results if name not in flowing]
-    ctx.mark_non_differentiable(*map(values.get, ctx.constants))
-    return [values[name] for name in ctx.kept]
+    ctx.described = describe(values, values.values())
+    ctx.whole = _plan(operator, ctx.described, ctx.needs_input_grad, operator.results)
+    ctx.mark_non_differentiable(*map(values.get, ctx.whole.constants))
+    return [values[name] for name in ctx.whole.kept]
 
 
 def _declared_backward(
     ctx: Any, operator: "Operator", gradient: "Operator", came: dict[str, Tensor]
 ) -> dict[str, Tensor | None]:
-    way, scope, sources = _lay_out(ctx, operator, came)
-    kept = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-    scope |= {name: name for name in gradient.results if name not in scope}
-    results = {name: apply(way.gives[name], scope) for name in _needed(ctx, operator) if name in way.gives}
+    sources, results, _, _ = _plan(operator, ctx.described, ctx.needs_input_grad, tuple(came))
+    kept = dict(zip(ctx.whole.kept, ctx.saved_tensors, strict=True))
 
     def value_of(source: Any) -> Any:
         if isinstance(source, _GradientOf):
@@ -136,12 +152,9 @@ def _declared_backward(
             return checks.widened(kept[source.name])
         return kept[source.name] if isinstance(source, Operand) else source
 
-    mask = [name in results.values() for name in gradient.results]
     computed: dict[str, Tensor] = {}
-    if any(mask):
+    if any(isinstance(source, str) for source in results.values()):
         arguments = {name: value_of(source) for name, source in sources.items()}
-        if "output_mask" in gradient.names:
-            arguments["output_mask"] = mask
         if torch.is_grad_enabled():
             _refresh_statistics(ctx, operator, sources, arguments)
         computed = dict(zip(gradient.results, gradient(*gradient.arguments(**arguments)), strict=True))
@@ -158,7 +171,9 @@ def _refresh_statistics(ctx: Any, operator: "Operator", sources: Scope, argument
     it takes an output as its data, the optional ones have had their effect on that.
     """
     stale = {
-        name: s.name for name, s in sources.items() if isinstance(s, Operand) and s.name in ctx.constants
+        name: s.name
+        for name, s in sources.items()
+        if isinstance(s, Operand) and s.name in ctx.whole.constants
     }
     if stale:
         inputs = operator.declaration.inputs
@@ -176,7 +191,7 @@ def _refresh_statistics(ctx: Any, operator: "Operator", sources: Scope, argument
 def _backward_of_reference(
     ctx: Any, operator: "Operator", came: dict[str, Tensor]
 ) -> dict[str, Tensor | None]:
-    needed = _needed(ctx, operator)
+    needed = list(compress(operator.names, ctx.needs_input_grad))
     with torch.enable_grad():
         # Fresh views: one input may be computed from another, and that path is not this node's.
         named = zip(operator.names, ctx.saved_tensors, strict=False)

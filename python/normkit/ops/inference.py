@@ -1,7 +1,8 @@
 """Applies a declaration to a call: checks what came, and works out the outputs' shapes and dtypes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ Scope = dict[str, Any]
 """The value of each name that a rule may use."""
 
 _FUNCTIONS = vars(rules)
+_Result = TypeVar("_Result")
 
 
 def apply(rule: str, scope: Scope) -> Any:
@@ -32,6 +34,20 @@ def describe(names: Iterable[str], values: Iterable[Any]) -> tuple[Any, ...]:
             for name, value in zip(names, values, strict=True)
         ]
     )
+
+
+def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """For a pure function of described calls. A model makes the same few over and over."""
+    cached = lru_cache(1024)(function)
+
+    def recall(*args: Any) -> _Result:
+        try:
+            return cached(*args)
+        except TypeError:  # A symbolic size has no hash. A refusal comes again.
+            pass
+        return function(*args)
+
+    return recall
 
 
 def scope_of(named: Mapping[str, Any]) -> Scope:

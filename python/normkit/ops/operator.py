@@ -2,7 +2,6 @@
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from normkit._torch_internals import hidden_from_dynamo
 from normkit.aclnn.converters import attach_converter
 from normkit.backend import backend_for, launcher_of
 from normkit.declarations.form import Declaration
+from normkit.native import SHORTCUTS
 from normkit.ops import checks, inference
 from normkit.ops.autograd import autograd_kernel
 
@@ -47,10 +47,10 @@ class Operator:
         self.input_count = len(declaration.inputs)
         self.results = tuple(output.name for output in declaration.outputs)
         self.names = (*(each.name for each in declaration.inputs), *(a.name for a in declaration.attributes))
+        self.paddings = tuple(each.padded_at for each in declaration.inputs)
         # The dispatcher drops trailing arguments that equal their defaults.
         self.defaults = (None,) * self.input_count + tuple(each.default for each in declaration.attributes)
         self.arguments: Any = namedtuple(self.op_type, self.names, defaults=self.defaults)  # type: ignore[misc]
-        self._remembered = lru_cache(256)(self._infer)
 
         _LIBRARY.define(self.name + declaration.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload: Any = getattr(torch.ops.normkit, self.name).default
@@ -61,34 +61,26 @@ class Operator:
         attach_converter(self.overload, self.op_type)
         BY_NAME[self.name] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Outputs:
+    def __call__(self, *args: Any) -> Outputs:
         """The cheapest way to the results. One of shape [0] may be None."""
-        if not (kwargs or is_dynamo_compiling()) and (shortcut := native.SHORTCUTS.operators.get(self.name)):
-            results: Outputs | None = shortcut(*args, *self.defaults[len(args) :])
-            if results is not None:
-                return results
-        return self.dispatch(*args, **kwargs)
+        if is_dynamo_compiling():
+            return self.dispatch(*args)
+        return SHORTCUTS.operators[self.name](False, *args, *self.defaults[len(args) :]) or self.dispatch(
+            *args
+        )
 
-    def dispatch(self, *args: Any, **kwargs: Any) -> Outputs:
+    def dispatch(self, *args: Any) -> Outputs:
         """All of the results, through PyTorch's dispatcher."""
-        outputs = self.overload(*args, **kwargs)
+        outputs = self.overload(*args)
         return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
     def allocate(self, *args: Any) -> Outputs:
         """Checks the arguments and returns uninitialised outputs. Also the fake kernel."""
         call = self.arguments(*args)
         checks.check_places(dict(zip(self.names, call[: self.input_count], strict=False)))
-        described = inference.describe(self.names, call)
-        try:
-            specs = self._remembered(described)  # A model makes the same few calls over and over.
-        except TypeError:  # A symbolic size has no hash. A refusal comes again.
-            specs = None
-        specs = specs or self._infer(described)
+        specs = _infer(self, inference.describe(self.names, call))
         # torch_npu's empty_like keeps a private format, which no kernel here can write.
         return tuple([call[0].new_empty(shape, dtype=dtype) for shape, dtype in specs])
-
-    def _infer(self, described: tuple[Any, ...]) -> list[tuple[Any, torch.dtype]]:
-        return inference.infer(self.declaration, dict(zip(self.names, described, strict=True)))
 
     def run_reference(self, *args: Any) -> Outputs:
         """The reference, validated and rounded as the operator is, and visible to autograd."""
@@ -127,6 +119,11 @@ class Operator:
             else result.reshape(output.shape).to(output.dtype, copy=True).contiguous()
             for output, result in zip(outputs, self.reference(call), strict=True)
         )
+
+
+@inference.remembered
+def _infer(operator: Operator, described: tuple[Any, ...]) -> list[tuple[Any, torch.dtype]]:
+    return inference.infer(operator.declaration, dict(zip(operator.names, described, strict=True)))
 
 
 def _as_kernel(function: Callable[..., Outputs]) -> Callable[..., Tensor | Outputs]:

@@ -37,7 +37,7 @@ def check_autocast_gives_pytorchs_dtypes():
     for name in ("layer_norm", "rms_norm"):
         with torch.autocast("npu", torch.bfloat16):
             ours, theirs = (
-                getattr(module, name)(x, [8], weight) for module in (normkit, torch.nn.functional)
+                getattr(module, name)(x, (8,), weight) for module in (normkit, torch.nn.functional)
             )
         # Before 2.7, PyTorch rounds the RMS norm to x's dtype before it applies the weight.
         limits = {"rtol": 2**-7, "atol": 0} if name == "rms_norm" and torch.__version__ < "2.7" else {}

@@ -18,6 +18,7 @@ from both_paths import (
     assert_core_limits_are_kept,
     assert_paths_agree,
     assert_spoilt_calls_agree,
+    functions,
     python_calls,
     softmaxes,
 )
@@ -85,7 +86,7 @@ def check_tiling_on_either_thread_sees_the_core_limit_of_the_launchs_stream():
 
 
 def check_both_paths_make_the_same_launches_and_give_the_same_bits():
-    for make_call in (*ROW_CALLS, softmaxes):
+    for make_call in (*ROW_CALLS, softmaxes, functions):
         for seed in range(12):
             on_native, on_python = assert_paths_agree(make_call, seed, "npu", launches)
             assert on_native == on_python != [], (make_call.__name__, seed)
