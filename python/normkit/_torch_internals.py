@@ -118,9 +118,23 @@ def is_cut(module: nn.Module) -> bool:
         or module._backward_pre_hooks
     ):
         return True
+    return is_wrapped(module) or module._compiled_call_impl is not None
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether another library has put code around the module's forward, as offloading does."""
     forward = module.__dict__.get("forward")
-    is_wrapped = forward is not None and (type(forward) is not MethodType or forward.__self__ is not module)
-    return is_wrapped or module._compiled_call_impl is not None
+    return forward is not None and (type(forward) is not MethodType or forward.__self__ is not module)
+
+
+def traceable_namespaces(cls: type) -> tuple[Any, ...]:
+    """Where Dynamo can find the forward of a class that is marked allow_in_graph, as diffusers' blocks are.
+
+    Before torch 2.7 it cannot read these, but can look into the class itself.
+    """
+    namespaces = [vars(base) for base in cls.__mro__]
+    depth = next(at for at, namespace in enumerate(namespaces) if "forward" in namespace)
+    return () if _BEFORE_2_7 else tuple(namespaces[: depth + 1])
 
 
 def _has_global_hooks() -> bool:
@@ -144,10 +158,13 @@ def descendants(module: nn.Module) -> list[nn.Module]:
     return found[1:]
 
 
-def classes_or_cuts(module: nn.Module) -> tuple[type | None, ...]:
-    """For each of its descendants the class, or None if it cuts a graph. Dynamo notices no later hook."""
-    hooked = _has_global_hooks()
-    return tuple([None if hooked or is_cut(part) else type(part) for part in descendants(module)])
+def forwards_or_cuts(module: nn.Module) -> tuple[object, ...]:
+    """For each of its descendants the class's forward, or None if it cuts a graph.
+
+    Dynamo notices no later hook, nor always a later forward.
+    """
+    hooked, parts = _has_global_hooks(), descendants(module)
+    return tuple([None if hooked or is_cut(part) else getattr(type(part), "forward", ()) for part in parts])
 
 
 def is_followed() -> bool:

@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 from contextlib import ExitStack
+from types import MethodType
 
 import accelerate
 import diffusers.hooks
@@ -11,7 +12,7 @@ import pytest
 import torch
 from accelerate.hooks import remove_hook_from_module
 from comparison import assert_same_in_float32, backpropagate
-from small_models import Block, Model, gradients, inputs
+from small_models import Block, Model, gradients, inputs, model_of
 from tiny_models import FAMILIES, predict
 from torch import nn
 from torch.nn.utils import parametrize
@@ -238,3 +239,36 @@ def test_onnx_gets_standard_operators(trace):
     assert {node.domain for node in proto.graph.node} == {""}
     feeds = {entry.name: tensor.numpy() for entry, tensor in zip(proto.graph.input, given, strict=True)}
     torch.testing.assert_close(torch.from_numpy(ReferenceEvaluator(proto).run(None, feeds)[0]), expected)
+
+
+@pytest.mark.parametrize("when", ["before a call", "after a call", "after a compiled call"])
+@pytest.mark.parametrize("owner", ["class", "base", "instance"])
+def test_a_forward_that_is_replaced_after_patch_is_the_one_that_runs(when, owner):
+    """verl and Liger replace the forward of a class once the model has been loaded."""
+
+    @torch.compiler.allow_in_graph
+    class Base(nn.Module):
+        def forward(self, x):
+            return self.linear(x)
+
+    class Attention(Base):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(8, 8)
+
+    def replacement(self, x):
+        return 100 * self.linear(x)
+
+    model, x = model_of(lambda self, x: x + self.extra(self.norm(x)), Attention), torch.randn(2, 8)
+    report, attention = normkit.patch(model), model.blocks[0].extra
+    run = torch.compile(model, backend="eager") if "compiled" in when else model
+    if when != "before a call":
+        run(x)
+    if owner == "instance":
+        attention.forward = MethodType(replacement, attention)
+    else:
+        (Attention if owner == "class" else Base).forward = replacement
+    result = run(x)
+    normkit.unpatch(model)
+    torch.testing.assert_close(result, model(x))
+    assert not report.skipped

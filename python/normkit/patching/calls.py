@@ -85,7 +85,7 @@ class TracedCalls:
             return self._fall_back(
                 "its forward has a decorator of torch.compiler's, which decides how it runs"
             )
-        parts = internals.classes_or_cuts(module)
+        parts = internals.forwards_or_cuts(module)
         if skipped.names is not None:
             left = {part for name, part in module.named_modules(prefix=self.name) if skipped.has(name)}
             pairs = zip(internals.descendants(module), parts, strict=True)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from normkit import _torch_internals
+from normkit._torch_internals import is_wrapped
 from normkit.patching.calls import TracedCalls
 from normkit.patching.frames import ENTRY
 from normkit.patching.graph.backend import fusing
@@ -34,8 +35,10 @@ class PatchedForward(TracedCalls):
 
     def install(self, name: str, scope: Scope, in_place: bool) -> None:
         self.active, self.name, self.scope, self.in_place, self.shown = True, name, scope, in_place, set()
-        self.type, self.stock = type(self.module), self.function or type(self.module).forward
-        attributes, method = vars(self.module), MethodType(_in_place_of(self.stock), self.module)
+        self.type = type(self.module)
+        self.namespaces = _torch_internals.traceable_namespaces(self.type)
+        attributes = vars(self.module)
+        method = MethodType(_in_place_of(self.function or self.type.forward), self.module)
         for holder, key in _held_by_wrappers(self.module):
             holder[key] = method
         if not is_wrapped(self.module):
@@ -103,9 +106,12 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         )
     if patched.active:
         fuse_current_graph()
-    # Dynamo cannot look into a class that is marked allow_in_graph, as diffusers' attention is.
-    stock = patched.stock if type(module) is patched.type else patched.function or type(module).forward
-    return stock(module, *args, **kwargs)
+    stock = patched.function
+    # The class's forward is looked up in each call, since trainers replace it after they load a model.
+    for namespace in patched.namespaces if type(module) is patched.type else ():
+        if stock is None and "forward" in namespace:
+            stock = namespace["forward"]
+    return (stock or type(module).forward)(module, *args, **kwargs)
 
 
 @_torch_internals.hidden_from_dynamo
@@ -189,12 +195,6 @@ def _copy(function: Any, cells: tuple[CellType, ...]) -> Callable[..., Any]:
 
 def patched_forward(module: nn.Module) -> PatchedForward | None:
     return vars(module).get(_KEPT_AS)
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    """Whether another library has put code around the module's forward, as offloading does."""
-    forward = vars(module).get("forward")
-    return forward is not None and not (isinstance(forward, MethodType) and forward.__self__ is module)
 
 
 def is_out_of_reach(module: nn.Module) -> bool:

@@ -40,8 +40,8 @@ class Layout(NamedTuple):
     """What the graphs of a module depend on, and Dynamo's guards do not see."""
 
     cls: type
-    parts: tuple[type | None, ...]
-    """The class of each module within it, or None where that cuts the graph."""
+    parts: tuple[object, ...]
+    """The forward of each module within it, or None where that cuts the graph."""
     training: bool
     skipped_kinds: frozenset[str]
     in_place: bool

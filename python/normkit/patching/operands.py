@@ -38,14 +38,9 @@ def keeps_whole_rows(index: object, x: Tensor) -> bool:
 
 def fits_rows(operand: Tensor, x: Tensor, *, whole_rows: bool = True) -> bool:
     """Whether ``x * operand`` has x's shape, and the operand a value for each column if it must."""
-    is_usable = operand.dtype in KERNEL_DTYPES and operand.device == x.device
-    return is_usable and shape_fits_rows(operand.shape, x.shape, whole_rows=whole_rows)
-
-
-def shape_fits_rows(shape: torch.Size, x_shape: torch.Size, *, whole_rows: bool = True) -> bool:
-    if not 1 <= len(shape) <= len(x_shape) or (whole_rows and not surely(shape[-1] == x_shape[-1])):
+    if operand.dtype not in KERNEL_DTYPES or operand.device != x.device or not 1 <= operand.dim() <= x.dim():
         return False
-    return all(
-        surely(size == 1) or surely(size == full)
-        for size, full in zip(shape[::-1], x_shape[::-1], strict=False)
-    )
+    if whole_rows and not surely(operand.shape[-1] == x.shape[-1]):
+        return False
+    sizes = zip(operand.shape[::-1], x.shape[::-1], strict=False)
+    return all(surely(size == 1) or surely(size == full) for size, full in sizes)
