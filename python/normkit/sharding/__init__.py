@@ -3,7 +3,9 @@
 DTensor uses these rules with no call from the user.
 """
 
-from normkit.sharding import autoload
+import warnings
+
+from normkit._after_import import after_import
 from normkit.sharding.propagation import REPLICATED, Sharding, TensorSpec
 from normkit.sharding.rules import (
     ada_layer_norm,
@@ -44,4 +46,17 @@ __all__ = [
     "softmax_reverse",
 ]
 
-autoload.register_with_dtensor()
+
+def _register_with_dtensor(_: object) -> None:
+    try:
+        from normkit.sharding.dtensor import register_strategies
+
+        register_strategies()
+    except (ImportError, AttributeError, KeyError) as error:
+        # DTensor's internals may change, and that must not break the user's import of it.
+        warnings.warn(f"normkit's operators will not take DTensors: {error!r}", RuntimeWarning, stacklevel=2)
+
+
+# Importing DTensor ourselves would add 0.7 s to every start. Registering on first use would miss calls that
+# torch.compile traces, and an op that is called under inference mode, which DTensor sees before we do.
+after_import("torch.distributed.tensor", _register_with_dtensor)
