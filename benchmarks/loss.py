@@ -10,10 +10,9 @@ import random
 import statistics
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -22,8 +21,6 @@ import normkit  # isort: skip (first, so that torch starts where torch_npu is in
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from normkit.tools.benchmark.measured import output_grads, wrong_outputs
 from normkit.tools.benchmark.modelled import model, model_unchecked
@@ -31,6 +28,7 @@ from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
 from normkit.tools.cases import DTYPES, select_cases
 from normkit.tools.cases.case import forward_backward
 from normkit.tools.cli.common import print_table
+from normkit.tools.compare import model_step
 
 # Those of Llama 2, Phi-3, SmolLM2, GPT-2, Llama 3, Qwen3, Qwen3.5 and Gemma 3.
 VOCABULARIES = (32000, 32011, 49152, 50257, 128256, 151936, 248320, 262144)
@@ -100,44 +98,13 @@ def cpu(options: argparse.Namespace) -> None:
     print_table(["case", "dtype", "shape", "normkit, ms", "torch.compile, ms", "times as fast"], rows)
 
 
-class Allocations(TorchDispatchMode):
-    """Notes each storage as it is made and as it is freed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.events: list[tuple[object, int]] = []
-        self.names: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = func(*args, **(kwargs or {}))
-        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        for memory in (t.untyped_storage() for t in tree_leaves(results) if isinstance(t, Tensor)):
-            if memory not in self.names and all(memory is not other for other in given):
-                name = self.names[memory] = object()
-                self.events.append((name, memory.nbytes()))
-                weakref.finalize(memory, self.events.append, (name, -memory.nbytes()))
-        return results
-
-    def peak(self, left_out: list[Tensor], end: int | None) -> int:
-        names = {self.names.get(tensor.untyped_storage()) for tensor in left_out}
-        return max(accumulate(size for name, size in self.events[:end] if name not in names))
-
-
-def fused_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    """On meta tensors PyTorch would pick the form that keeps all the scores."""
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return attend(query, key, value, is_causal=True)[0].transpose(1, 2).contiguous(), None
-
-
 def peak(options: argparse.Namespace) -> None:
     sys.modules.setdefault("torch_npu", None)  # transformers would import it, and that needs CANN.
-    from transformers import AttentionInterface, Qwen3Config, Qwen3ForCausalLM
+    from transformers import Qwen3Config, Qwen3ForCausalLM
 
     def build(**sizes: int) -> Any:
-        qwen = Qwen3ForCausalLM(
-            Qwen3Config(**sizes, head_dim=128, attn_implementation="fused", use_cache=False)
-        )
-        qwen.gradient_checkpointing_enable({"use_reentrant": False})
+        qwen = Qwen3ForCausalLM(Qwen3Config(**sizes, head_dim=128, use_cache=False))
+        qwen.activation_checkpointing_enable()
         return qwen.bfloat16().train()
 
     def stock(qwen: Any, tokens: Tensor) -> Tensor:
@@ -148,7 +115,6 @@ def peak(options: argparse.Namespace) -> None:
         targets = functional.pad(tokens[:, 1:], (0, 1), value=-100)
         return -normkit.linear_log_probs(hidden, qwen.lm_head.weight, targets).sum() / tokens[:, 1:].numel()
 
-    AttentionInterface.register("fused", fused_attention)
     layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     small, tokens = (
         build(vocab_size=500, hidden_size=64, intermediate_size=64, **layers),
@@ -158,33 +124,21 @@ def peak(options: argparse.Namespace) -> None:
     torch.testing.assert_close(in_chunks(small, tokens), expected)
     normkit.patch(small)
     torch.testing.assert_close(stock(small, tokens), expected, rtol=1e-3, atol=0)
-    # Each of the other 33 blocks adds only its checkpoint, which is the block's input.
-    other_checkpoints = 33 * 8192 * 4096 * torch.bfloat16.itemsize
-    layers = {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
+    layers = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
         qwen = build(vocab_size=151936, hidden_size=4096, intermediate_size=12288, **layers)
         tokens = torch.zeros(1, 8192, dtype=torch.long)
 
-    def count(form: Callable[..., Tensor], trained: bool) -> list[str]:
-        """The whole step's peak, and the peak until the gradient reaches the blocks."""
-        qwen.zero_grad()
+    def count(form: Callable[..., Tensor], trained: bool) -> str:
         qwen.lm_head.requires_grad_(trained)
-        allocations, ends = Allocations(), [None]
+        return f"{model_step(qwen, lambda qwen: form(qwen, tokens)).peak_bytes / 1e9:.2f}"
 
-        def watch(module: Any, args: Any, hidden: Tensor) -> None:
-            hidden.register_hook(lambda _: ends.append(len(allocations.events)))
-
-        with qwen.model.norm.register_forward_hook(watch), allocations:
-            form(qwen, tokens).backward()
-        gradients = [p.grad for p in qwen.parameters() if p.grad is not None]
-        return [f"{(allocations.peak(gradients, end) + other_checkpoints) / 1e9:.2f}" for end in ends]
-
-    rows = [["stock", "labels=", "trained", *count(stock, True)]]
+    rows = [["stock", "labels=", "trained", count(stock, True)]]
     normkit.patch(qwen)
-    rows.append(["patched", "labels=", "trained", *count(stock, True)])
-    rows.append(["patched", "linear_log_probs", "trained", *count(in_chunks, True)])
-    rows.append(["patched", "linear_log_probs", "frozen", *count(in_chunks, False)])
-    print_table(["model", "loss", "head", "GB, whole step", "GB, up to the loss's backward"], rows)
+    rows.append(["patched", "labels=", "trained", count(stock, True)])
+    rows.append(["patched", "linear_log_probs", "trained", count(in_chunks, True)])
+    rows.append(["patched", "linear_log_probs", "frozen", count(in_chunks, False)])
+    print_table(["model", "loss", "head", "GB"], rows)
 
 
 def main() -> None:

@@ -13,15 +13,17 @@ from normkit.functional.norm_rope import norm_rope
 from normkit.functional.residual import gated_residual, residual_norm
 from normkit.functional.rms_norm import rms_norm
 from normkit.functional.softmax import log_softmax, softmax
-from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
 
 if TYPE_CHECKING:
+    from normkit.patching import compile_backend, kernel_mapping, patch, unpatch
+    from normkit.tools.compare import compare
     from normkit.tools.simulation import simulate
 
 __version__ = "0.2.0"
 
 __all__ = [
     "ada_layer_norm",
+    "compare",
     "compile_backend",
     "cross_entropy",
     "gated_activation",
@@ -44,9 +46,19 @@ __all__ = [
     "use_backend",
 ]
 
+# A program that only calls the functions imports none of these.
+_IMPORTED_ON_USE = {
+    **dict.fromkeys(("compile_backend", "kernel_mapping", "patch", "unpatch"), "patching"),
+    "compare": "tools.compare",
+    "simulate": "tools.simulation",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """A training job imports none of the tools."""
-    if name != "simulate":
+    if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'normkit' has no attribute {name!r}")
-    return import_module("normkit.tools.simulation").simulate
+    return getattr(import_module(f"normkit.{_IMPORTED_ON_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_IMPORTED_ON_USE]

@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Backend = Callable[..., Any]
 
-_BEFORE_2_7 = torch.__version__ < "2.7"
+BEFORE_2_7 = torch.__version__ < "2.7"
 MISSING: list[str] = []
 REPLICATE = "_replicate_for_data_parallel"
 _SUBCLASSES_THAT_TAKE_ANY_OPERATOR = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
@@ -134,7 +134,7 @@ def traceable_namespaces(cls: type) -> tuple[Any, ...]:
     """
     namespaces = [vars(base) for base in cls.__mro__]
     depth = next(at for at, namespace in enumerate(namespaces) if "forward" in namespace)
-    return () if _BEFORE_2_7 else tuple(namespaces[: depth + 1])
+    return () if BEFORE_2_7 else tuple(namespaces[: depth + 1])
 
 
 def _has_global_hooks() -> bool:
@@ -316,7 +316,7 @@ def is_resumed(code: Any) -> bool:
 @cache
 def untraced_frame(*, with_callees: bool, for_good: bool = False) -> Any:
     """A callback's answer. Unless it is for good, the code stays open to someone's torch.compile."""
-    if _BEFORE_2_7:
+    if BEFORE_2_7:
         return None
     types: Any = torch._dynamo.types
     callees = types.FrameAction.SKIP if with_callees else types.FrameAction.DEFAULT
@@ -325,7 +325,7 @@ def untraced_frame(*, with_callees: bool, for_good: bool = False) -> Any:
 
 def reopen(code: Any) -> None:
     """Before torch 2.7, to leave a frame untraced marks its code for good."""
-    if _BEFORE_2_7:
+    if BEFORE_2_7:
         torch._C._dynamo.eval_frame.reset_code(code)
 
 

@@ -26,7 +26,6 @@ NOT_RUN = {
     "source /usr/local/Ascend": "needs CANN",
     "normkit verify --backend npu": "needs a chip; npu/scenarios/host_ops.py runs it on the virtual one",
     "torchrun": "distributed/test_torchrun_example.py, which keeps it on loopback",
-    "python benchmarks/diffusers_blocks.py": "patching/test_training.py, at a small size",
 }
 # Whole lines that take minutes, and the options that shorten them.
 SHORTENED = {

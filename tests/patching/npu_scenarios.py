@@ -235,6 +235,20 @@ def check_a_model_that_was_swapped_by_hand_ends_as_well_fused():
     assert sites[2]["NkGatedNormGrad"] == 2
 
 
+def check_slowly_compare_counts_hand_swaps_alike_on_the_npu_and_on_meta():
+    def compared(device):
+        model, tokens = QWEN3.model().to(device), QWEN3.inputs(device=device)["input_ids"]
+        result = normkit.compare(model, lambda model: model(tokens, labels=tokens).loss)
+        return result, Counter(each.operator for each in result.stock.each_launch if "npu_r" in each.operator)
+
+    with swapped_qwen3():
+        (measured, on_npu), (modelled, on_meta) = compared("npu"), compared("meta")
+    assert measured.agrees, measured
+    assert "measured on npu" in str(measured)
+    assert (on_meta, modelled.report.fused) == (on_npu, measured.report.fused)
+    assert on_meta["npu_rms_norm_backward"] == 9
+
+
 def check_the_pass_takes_npu_swiglu_of_the_last_axis_only():
     def function(x):
         return torch_npu.npu_swiglu(x), torch_npu.npu_swiglu(x, 0)

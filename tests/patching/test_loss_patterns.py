@@ -162,10 +162,11 @@ def test_returned_logits_that_are_changed_before_the_backward_give_an_error_with
 
 def test_a_loss_type_that_is_set_after_patch_is_followed():
     stock, model, tokens = QWEN3.model(), QWEN3.model(), QWEN3.inputs()["input_ids"]
-    normkit.patch(model)
+    report = normkit.patch(model)
     causal = model(tokens, labels=tokens).loss
     stock.loss_type = model.loss_type = "ForMaskedLM"
     expected = stock(tokens, labels=tokens).loss
     assert not torch.allclose(expected, causal)
     for _ in range(2):
         torch.testing.assert_close(model(tokens, labels=tokens).loss, expected)
+    assert list(report.skipped) == ["loss"]

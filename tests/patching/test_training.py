@@ -93,6 +93,7 @@ def test_a_step_on_the_simulator(name):
 @pytest.fixture
 def run_script(monkeypatch, capsys):
     """Runs a script in this process, which has diffusers loaded already, and returns what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
     def run(path, *arguments):
         monkeypatch.setitem(sys.modules, "torch_npu", None)
@@ -143,13 +144,13 @@ def test_the_coverage_script_sees_the_gates_and_rotations_of_a_language_model(ru
 def test_the_named_language_models_are_covered_and_a_whole_step_is_modelled(run_script):
     families = "qwen3_5_text", "qwen3_vl", "deepseek_v3", "gemma3_text"
     assert "4 built, 4 covered" in run_script("benchmarks/patch_coverage.py", "--families", *families)
-    printed = run_script("benchmarks/diffusers_blocks.py", "--step", "--blocks", "Wan + LoRA")
-    stock, by_hand, _, traced = map(float, re.search(r"modelled s(.*)", printed)[1].split())
+    printed = run_script("benchmarks/whole_step.py", "--models", "Wan + LoRA")
+    stock, by_hand, traced = map(float, re.search(r"modelled s(.*)", printed)[1].split()[:3])
     assert stock > by_hand > traced
+    assert re.search(r"Qwen3, norm and rotary +15.2% +1\d", run_script("benchmarks/step_model_error.py"))
 
 
 @pytest.mark.slow
-def test_the_benchmarks_of_host_time_and_of_tracing_run(run_script, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+def test_the_benchmarks_of_host_time_and_of_tracing_run(run_script):
     assert len(re.findall(r"\(\S+ to \S+\)", run_script("benchmarks/patched_step.py", "--rounds=1"))) == 4
     assert re.search(r"Qwen3 +\d+ +0 ", run_script("benchmarks/patch_tracing.py", "--models=Qwen3"))

@@ -1,13 +1,12 @@
 """normkit.patch and normkit.unpatch."""
 
-import glob
 from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from normkit.patching import blocks
 from normkit.patching.forward import PatchedForward, is_out_of_reach, patched_forward
-from normkit.patching.graph.skipping import KINDS, parse_skip
+from normkit.patching.graph.skipping import KINDS, parse_skip, pattern_of
 from normkit.patching.hub_kernels import keep_patches_through_train, stop_keeping_patches
 from normkit.patching.model_loss import hand_back_loss, take_over_loss
 from normkit.patching.report import PatchReport
@@ -33,7 +32,7 @@ def patch(
     Returns:
         A report, which the model fills as it runs.
     """
-    _check_is_module(model)
+    check_is_module(model)
     names = {module: name for name, module in model.named_modules()}
     scope = Scope(PatchReport(), _checked(skip, names.values()), strict)
     outermost = list(blocks.outermost_blocks(model))
@@ -74,7 +73,7 @@ def install(block: nn.Module, name: str, scope: Scope, trace: bool) -> None:
 
 def unpatch(model: nn.Module) -> None:
     """Undo ``patch``, for a whole model or any part of it."""
-    _check_is_module(model)
+    check_is_module(model)
     told = set()
     for path, module in model.named_modules():
         stop_keeping_patches(module)
@@ -85,13 +84,12 @@ def unpatch(model: nn.Module) -> None:
         name = forward.name.removesuffix(path).rstrip(".") if forward.name.endswith(path) else ""
         if name and forward.active and forward.scope not in told:
             told.add(forward.scope)
-            # With a letter in brackets, a module that is called "norm" is not taken for that kind of site.
-            forward.scope.skip += (f"[{name[0]}]{glob.escape(name[1:])}",)
+            forward.scope.skip += (pattern_of(name),)
             forward.scope.report.forget(name)
         forward.remove()
 
 
-def _check_is_module(model: object) -> None:
+def check_is_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         hint = "; pass its .transformer" if hasattr(model, "transformer") else ""
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")

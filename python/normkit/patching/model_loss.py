@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from normkit.patching.forward import PatchedForward
+from normkit.patching.forward import PatchedForward, patched_forward
 from normkit.patching.scope import Scope
 
-_SETTING = "_loss_function"
+LOSS_SETTING = "_loss_function"
 
 
 class Loss(nn.Module):
@@ -15,7 +15,7 @@ class Loss(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.function, self.was_set = model.loss_function, _SETTING in vars(model)
+        self.function, self.was_set = model.loss_function, LOSS_SETTING in vars(model)
         self.loss_type = getattr(model, "loss_type", None)
         vars(self)["model"] = model
 
@@ -24,6 +24,10 @@ class Loss(nn.Module):
         # The model picks its function by that type in each call, unless one has been set, as ours has.
         if getattr(model, "loss_type", None) != self.loss_type:
             hand_back_loss(model)
+            patched: Any = patched_forward(self)
+            patched.scope.report.note(
+                patched.name, None, "the model's loss_type has changed", "patch it again"
+            )
             return model.loss_function(*args, **kwargs)
         return self.function(*args, **kwargs)
 
@@ -37,11 +41,16 @@ def take_over_loss(model: Any, name: str, scope: Scope) -> None:
     ):
         loss = Loss(model)
         PatchedForward(loss).install(name, scope, False)
-        vars(model)[_SETTING] = loss.forward
+        vars(model)[LOSS_SETTING] = loss.forward
+
+
+def traced_loss(model: nn.Module) -> Loss | None:
+    loss = getattr(vars(model).get(LOSS_SETTING), "__self__", None)
+    return loss if isinstance(loss, Loss) else None
 
 
 def hand_back_loss(model: nn.Module) -> None:
-    if isinstance(loss := getattr(vars(model).get(_SETTING), "__self__", None), Loss):
-        del vars(model)[_SETTING]
+    if (loss := traced_loss(model)) is not None:
+        del vars(model)[LOSS_SETTING]
         if loss.was_set:
-            vars(model)[_SETTING] = loss.function
+            vars(model)[LOSS_SETTING] = loss.function

@@ -79,11 +79,15 @@ class PatchReport:
         return "\n".join([*lines, f"  next: {self.advice}"] if self.advice else lines)
 
 
-def _folded(names: list[str]) -> list[str]:
+def label_of(name: str) -> str:
     """One label for the same site of all the blocks in a list."""
+    return re.sub(r"(?<![^.])\d+(?![^./])", "*", name)
+
+
+def _folded(names: list[str]) -> list[str]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(re.sub(r"(?<![^.])\d+(?![^./])", "*", name), []).append(name)
+        groups.setdefault(label_of(name), []).append(name)
     return [
         members[0] if len(members) == 1 else f"{label} ({len(members)})" for label, members in groups.items()
     ]

@@ -17,6 +17,9 @@ from normkit.patching.graph.lowering import EXPOSED
 from normkit.patching.graph.nodes import custom_operation
 from normkit.patching.graph.rewrite import modules_of
 
+MODULE_OF_NODE = "normkit_module_of_node"
+"""A global of each graph's code, which calls no module. By it `compare` learns whose line is running."""
+
 
 def runnable(
     graph_module: GraphModule, path_of: Callable[[tuple[str, ...]], str], name_of: Callable[[str], str]
@@ -40,7 +43,10 @@ def runnable(
                 )
             elif operator is not None and len(operator.results) > 1 and not node.kwargs:
                 node.target = _named(operator)
-    return _closing_its_regions(graph_module)
+    run = _closing_its_regions(graph_module)
+    paths = {node.name: path_of(modules_of(node)) for node in graph.nodes}
+    graph_module.forward.__globals__[MODULE_OF_NODE] = lambda node: name_of(paths.get(node, ""))
+    return run
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:

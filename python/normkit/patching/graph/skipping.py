@@ -1,5 +1,6 @@
 """What the user has switched off, with ``patch(skip=...)`` or with NORMKIT_DISABLE."""
 
+import glob
 import os
 import re
 from fnmatch import translate
@@ -30,3 +31,8 @@ def parse_skip(skip: tuple[str, ...], setting: str = "") -> Skipped:
     entries = {*skip, *setting.replace(",", " ").split()} - ({"0"} if setting == "0" else set())
     patterns = [translate(entry + within) for entry in entries - EVERY_KIND for within in ("", ".*")]
     return Skipped(EVERY_KIND & entries, re.compile("|".join(patterns)) if patterns else None)
+
+
+def pattern_of(module: str) -> str:
+    """With a letter in brackets, a module that is called "norm" is not taken for that kind of site."""
+    return f"[{module[0]}]{glob.escape(module[1:])}" if module else ""
