@@ -3,7 +3,8 @@ project(normkit_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(normkit_cpu SHARED api.cpp column_sum.cpp context.cpp loss.cpp operand.cpp operators.cpp row_grid.cpp)
+add_library(normkit_cpu SHARED api.cpp column_sum.cpp context.cpp loss.cpp operand.cpp operators.cpp row_grid.cpp
+                               softmax.cpp)
 target_link_libraries(normkit_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 function(normkit_cpu_settings target)

@@ -14,6 +14,8 @@ constexpr int64_t kRowGroup = 4;  // Passes are fastest on a multiple of this ma
 // this.
 constexpr int64_t kBufferStep = 32;
 
+constexpr int64_t kEvenOddColumns = 16;
+
 // Evenly spaced rows of one tensor; `data` is null if the tensor is absent.
 struct Rows {
     char* data;
@@ -67,9 +69,9 @@ struct StorePass {
 
 // The gradient of NormalisedRows; without `mean` the norm is RMS. gradX = the norm's gradient + gradTotal.
 // It is also written, as float32, to `unrounded`. dy and dy * x_hat are added to the two sums.
-// gradTotal and each result may be absent.
+// gradTotal and each result may be absent. If dy is scratch, `source` is what it was made from.
 struct NormGradPass {
-    Rows dy, x, mean, rstd, gradTotal, gradX, unrounded;
+    Rows dy, source, x, mean, rstd, gradTotal, gradX, unrounded;
     const float* multiplier;
     float* sumDy;
     float* sumDyXHat;
@@ -146,6 +148,14 @@ struct LogitGradPass {
     int64_t target;
 };
 
+// `values` are the logits, or for a gradient the forward's result. `out` has their dtype, or is float32 for a
+// float16 softmax.
+struct SoftmaxPass {
+    Rows values, grad, out;
+    bool logarithmic;
+};
+constexpr int64_t kMostSoftmaxColumns = 1024;  // Of a pass down the columns, which takes any number of rows.
+
 template <class Arguments>
 using Pass = void (*)(const Arguments&, Extent);
 
@@ -165,6 +175,10 @@ struct KernelTable {
     Pass<GatePass<NormalisedRows>> gateNormalised[kDtypeCount];
     Pass<GateGradPass> gateGrad[kDtypeCount][2];  // By the dtype of x, and by whether there was a norm.
 
+    // By the dtype, and by whether it is the gradient.
+    Pass<SoftmaxPass> softmaxAlongRows[kDtypeCount][2];
+    Pass<SoftmaxPass> softmaxDownColumns[kDtypeCount][2];
+
     // By the dtype, and by whether the entropy is wanted.
     LogitSums (*sumLogits[kDtypeCount][2])(const LogitSlice&);
     void (*logitGrad[kDtypeCount][2])(const LogitGradPass&);
@@ -177,6 +191,10 @@ struct KernelTable {
     void (*multiplyAdd)(const float* a, const float* b, const float* c, float* to, int64_t width);
 
     bool canStream;
+
+    // Faster passes, or null, for a walk whose rows are all bfloat16 and are cut only at multiples of
+    // kEvenOddColumns. In their buffers and scratch rows, each such run has its even columns first.
+    const KernelTable* evenOdd;
 };
 
 // Whether the processor has AVX-512 BF16.

@@ -183,7 +183,7 @@ void TokenLogProbsGrad(Context& context, const TokenLogProbsGradTensors& tensors
         differentiate({tokens.SliceOf(token, column),
                        Tokens::From(gradLogits, (token.row * tokens.classes) + column),
                        TokenValue<float>(tensors.maximum, token.row), slope, offset, atTarget,
-                       token.target < column ? -1 : token.target - column});
+                       token.target < column ? -1 : std::min(token.target - column, kSliceWidth)});
     });
     tokens.ForEachSlice(context, tokens.counted, tokens.rows, [&](int64_t index, int64_t column) {
         std::memset(Tokens::From(gradLogits, (tokens.sorted[index].row * tokens.classes) + column).data, 0,

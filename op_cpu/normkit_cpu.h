@@ -20,8 +20,9 @@ struct NkCpuTensor {
 };
 
 // `tensors` has the operator's inputs and then its outputs, and `attributes` its other arguments, all in the
-// order of its torch schema. The first input is not empty. A string is the index of its choice. A list or a
-// dtype is not read: the outputs already show what it says. Returns 0, or 1 if memory or threads ran out.
+// order of its torch schema. The first input is not empty. A string is the index of its choice. A list of
+// axes is its first, or -1 if it is empty. A mask or a dtype is not read: the outputs already show what it
+// says. Returns 0, or 1 if memory or threads ran out.
 using NkCpuKernel = int (*)(const NkCpuTensor* tensors, const double* attributes, int64_t threads);
 
 // The kernel of an operator type such as "NkRowNorm", or null if it has none.

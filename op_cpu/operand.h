@@ -1,6 +1,8 @@
 // A tensor seen as rows: its leading axes pick a row, and the others are that row's dense columns.
 #pragma once
 
+#include <numeric>
+
 #include "context.h"
 
 namespace normkit {
@@ -20,6 +22,14 @@ struct Operand {
     explicit operator bool() const { return data != nullptr; }
     [[nodiscard]] int64_t RowBytes() const { return columns * ElementBytes(dtype); }
 };
+
+inline int WrappedAxis(double axis, const NkCpuTensor& x) {
+    return (static_cast<int>(axis) + x.rank) % x.rank;
+}
+
+inline int64_t ElementsOf(const NkCpuTensor& tensor) {
+    return std::accumulate(tensor.sizes, tensor.sizes + tensor.rank, int64_t{1}, std::multiplies<>());
+}
 
 // The offset of element `index` of the first `axes` axes.
 inline int64_t OffsetOf(const NkCpuTensor& tensor, int axes, int64_t index) {

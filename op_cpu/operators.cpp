@@ -115,10 +115,6 @@ void RunNormGrad(Context& context, const RowShape& shape, const Operand& dy, Nor
     }
 }
 
-int WrappedAxis(double axis, const NkCpuTensor& x) {
-    return (static_cast<int>(axis) + x.rank) % x.rank;
-}
-
 // LayerNorm's gamma is the steps' scale, since it may differ between rows.
 template <class Tensors, class Attributes>
 void RunLayerNorm(Context& context, const Tensors& tensors, const Attributes& attributes,
@@ -199,10 +195,6 @@ void SplitInHalves(NkCpuTensor& x, NkCpuTensor& gate, bool gateFirst) {
         (gateFirst ? x : gate).data =
             static_cast<char*>(x.data) + (x.sizes[last] * x.strides[last] * ElementBytes(x.dtype));
     }
-}
-
-int64_t ElementsOf(const NkCpuTensor& tensor) {
-    return std::accumulate(tensor.sizes, tensor.sizes + tensor.rank, int64_t{1}, std::multiplies<>());
 }
 
 bool IsDense(const NkCpuTensor& tensor) {

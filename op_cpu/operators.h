@@ -76,6 +76,25 @@ struct RowNormTensors { NkCpuTensor x, y, gate, scale, shift, weight, bias, out,
 struct RowNormAttributes { double epsilon, norm, scale_offset, out_dtype; };
 void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttributes& attributes);
 
+struct SoftmaxGradTensors { NkCpuTensor softmax, grad_softmax, grad_x; };
+struct SoftmaxGradAttributes { double axes; };
+void SoftmaxGrad(Context& context, const SoftmaxGradTensors& tensors, const SoftmaxGradAttributes&
+        attributes);
+
+struct SoftmaxV2Tensors { NkCpuTensor x, y; };
+struct SoftmaxV2Attributes { double axes, half_to_float; };
+void SoftmaxV2(Context& context, const SoftmaxV2Tensors& tensors, const SoftmaxV2Attributes& attributes);
+
+struct LogSoftmaxGradTensors { NkCpuTensor grad, x, y; };
+struct LogSoftmaxGradAttributes { double axis; };
+void LogSoftmaxGrad(Context& context, const LogSoftmaxGradTensors& tensors, const LogSoftmaxGradAttributes&
+        attributes);
+
+struct LogSoftmaxV2Tensors { NkCpuTensor logits, logsoftmax; };
+struct LogSoftmaxV2Attributes { double axes; };
+void LogSoftmaxV2(Context& context, const LogSoftmaxV2Tensors& tensors, const LogSoftmaxV2Attributes&
+        attributes);
+
 #define NK_CPU_OPERATORS(each) \
     each(AdaLayerNormGrad) \
     each(AdaLayerNorm) \
@@ -91,6 +110,10 @@ void RowNorm(Context& context, const RowNormTensors& tensors, const RowNormAttri
     each(NormRope) \
     each(RowNormGrad) \
     each(RowNorm) \
+    each(SoftmaxGrad) \
+    each(SoftmaxV2) \
+    each(LogSoftmaxGrad) \
+    each(LogSoftmaxV2) \
 
 
 }  // namespace normkit

@@ -14,9 +14,14 @@ struct Share {
     float* values;
 };
 
+// Rows that a step has made for the next one, and the rows that it made them from.
+struct HandedOn {
+    Rows rows, source;
+};
+
 struct alignas(kLineBytes) Part {
     Part(Context& context, const RowGrid& grid, int64_t index)
-        : context(context), kernels(context.Kernels()), grid(grid), index(index), shares(context.Memory()) {}
+        : context(context), kernels(grid.Kernels()), grid(grid), index(index), shares(context.Memory()) {}
 
     [[nodiscard]] Extent ExtentOf(int64_t rows) const { return {rows, grid.Width()}; }
 

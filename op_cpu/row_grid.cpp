@@ -46,7 +46,18 @@ void RowGrid::Plan(const Context& context, const RowShape& shape) {
             tileRows_ = 1;
         }
     }
+    ChooseKernels(context.Kernels());
     PlanTraffic(context);
+}
+
+// The two tables add a row up in different orders, so the choice must not depend on the other rows.
+void RowGrid::ChooseKernels(const KernelTable& general) {
+    const bool suits = std::all_of(entries_, entries_ + entryCount_, [](const Entry& entry) {
+        const bool isStatistic = entry.operand->columns == 1;
+        return entry.use <= Use::kTable || isStatistic || entry.operand->dtype == kNkBfloat16;
+    });
+    const bool whole = (width_ | cuts_) % kEvenOddColumns == 0;
+    kernels_ = suits && whole && general.evenOdd != nullptr ? general.evenOdd : &general;
 }
 
 void RowGrid::OrderAxes(const RowShape& shape) {

@@ -51,9 +51,13 @@ public:
     // The steps name their operands. Absent ones are ignored.
     void Add(Use use, std::initializer_list<Operand*> operands);
 
+    // A step that works on pieces of a row names the columns where they start.
+    void CutRowsAt(int64_t columns) { cuts_ |= columns; }
+
     // Orders and merges the axes, in the operands too, and settles the rest of the plan.
     void Plan(const Context& context, const RowShape& shape);
 
+    [[nodiscard]] const KernelTable& Kernels() const { return *kernels_; }
     [[nodiscard]] int64_t Width() const { return width_; }
     [[nodiscard]] int64_t Parts() const { return parts_; }
     [[nodiscard]] int64_t TileRows() const { return tileRows_; }
@@ -85,6 +89,7 @@ private:
     };
 
     void OrderAxes(const RowShape& shape);
+    void ChooseKernels(const KernelTable& general);
     void PlanTraffic(const Context& context);
     [[nodiscard]] Tile FirstTile(int64_t part) const;
     void Next(Tile& tile) const;
@@ -93,6 +98,8 @@ private:
     Entry entries_[kMostOperands];
     int entryCount_ = 0;
 
+    const KernelTable* kernels_ = nullptr;
+    int64_t cuts_ = 0;
     int64_t sizes_[kMostRowAxes] = {1};
     int axes_ = 0;
     int64_t rows_ = 1;

@@ -2,6 +2,8 @@
 // other operations that need intrinsics. No other file has any.
 #pragma once
 
+#include <type_traits>
+
 #include "vector.h"
 
 #if defined(__AVX2__)
@@ -14,6 +16,11 @@ namespace normkit::NK_TARGET {
 
 enum class Float16 : uint16_t {};
 enum class Bfloat16 : uint16_t {};
+// bfloat16 whose step has the even columns in `low` and the odd ones in `high`. Each value then stays in the
+// 32 bits where it lies, which spares AVX2 its shuffles. It serves only whole steps.
+enum class EvenOdd : uint16_t {};
+template <class T>
+constexpr bool kIsEvenOdd = std::is_same_v<T, EvenOdd>;
 using Bits = Vector<uint32_t>;
 
 // Writes a whole vector. Streaming it past the cache saves reading the line that it overwrites.
@@ -35,6 +42,27 @@ NK_INLINE void Put(void* to, Value value, [[maybe_unused]] bool streamed) {
     }
 #endif
     Write(to, value);
+}
+
+// b if either is NaN, as one x86 instruction gives it. GCC uses two where one operand is a constant.
+NK_INLINE Floats Larger(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
+
+NK_INLINE Floats Smaller(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(a, b);
+#else
+    return a < b ? a : b;
+#endif
 }
 
 NK_INLINE Floats SquareRoot(Floats values) {
@@ -152,6 +180,32 @@ NK_INLINE Halves ToBfloat16(Step values) {
     return BitCast<Halves>(_mm256_permute4x64_epi64(BitCast<__m256i>(rounded), _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
+NK_INLINE Step Load(const EvenOdd* from, Whole /*part*/ = {}) {
+    const auto pairs = ReadAs<Bits>(from);
+    return {BitCast<Floats>(pairs << 16), BitCast<Floats>(pairs & 0xffff0000)};
+}
+
+NK_INLINE void Store(EvenOdd* to, Step values, Whole /*part*/ = {}, bool streamed = false) {
+    const auto inTurns = [](Bits even, Bits odd) NK_INLINE_LAMBDA {
+        return BitCast<Halves>(_mm256_blend_epi16(BitCast<__m256i>(even), BitCast<__m256i>(odd), 0xaa));
+    };
+    const auto even = BitCast<Bits>(values.low);
+    const auto odd = BitCast<Bits>(values.high);
+    Put(to, RoundUpperHalves(inTurns(even >> 16, odd), inTurns(even, odd << 16)), streamed);
+}
+
+NK_INLINE Step ToEvenOdd(Step values) {
+    const Floats first = _mm256_permute2f128_ps(values.low, values.high, 0x20);
+    const Floats second = _mm256_permute2f128_ps(values.low, values.high, 0x31);
+    return {EveryOther<0>(first, second), EveryOther<1>(first, second)};
+}
+
+NK_INLINE Step FromEvenOdd(Step values) {
+    const Floats first = _mm256_unpacklo_ps(values.low, values.high);
+    const Floats second = _mm256_unpackhi_ps(values.low, values.high);
+    return {_mm256_permute2f128_ps(first, second, 0x20), _mm256_permute2f128_ps(first, second, 0x31)};
+}
+
 #elif !defined(NK_PORTABLE) && defined(__aarch64__)
 
 NK_INLINE Floats Widen(const Float16* from) {
@@ -264,6 +318,44 @@ NK_INLINE void Store(T* to, Step values, Part part, bool /*streamed*/ = false) {
         T padded[kStep];
         Store(padded, values);
         _mm512_mask_storeu_epi16(to, inside, ReadAs<__m512i>(padded));
+    }
+}
+
+#elif defined(__AVX2__)
+
+NK_INLINE __m256i FirstLanes(int64_t count) {
+    return BitCast<__m256i>(LaneNumbers() < static_cast<int32_t>(count));
+}
+
+// The masks pick 32 bits at a time, so the last of 16-bit values moves by itself.
+template <class T>
+NK_INLINE Step Load(const T* from, Part part) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+        return {_mm256_maskload_ps(from, FirstLanes(part.count)),
+                _mm256_maskload_ps(from + kLanes, FirstLanes(part.count - kLanes))};
+    } else {
+        const auto pairs = BitCast<Halves>(
+            _mm256_maskload_epi32(reinterpret_cast<const int*>(from), FirstLanes(part.count >> 1)));
+        const Halves lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+        const auto last = static_cast<uint16_t>(part.count - 1);
+        const Halves padded = pairs | (BitCast<Halves>(lanes == last) & ReadAs<uint16_t>(from + last));
+        return Load(reinterpret_cast<const T*>(&padded));
+    }
+}
+
+template <class T>
+NK_INLINE void Store(T* to, Step values, Part part, bool /*streamed*/ = false) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+        _mm256_maskstore_ps(to, FirstLanes(part.count), values.low);
+        if (part.count > kLanes) {
+            _mm256_maskstore_ps(to + kLanes, FirstLanes(part.count - kLanes), values.high);
+        }
+    } else {
+        T padded[kStep];
+        Store(padded, values);
+        _mm256_maskstore_epi32(reinterpret_cast<int*>(to), FirstLanes(part.count >> 1),
+                               ReadAs<__m256i>(padded));
+        to[part.count - 1] = padded[part.count - 1];
     }
 }
 

@@ -8,23 +8,36 @@
 namespace normkit::NK_TARGET {
 
 // A float32 lane adds this few steps before its sum moves to a double, so wide rows are no less accurate.
-constexpr int64_t kChunk = 64 * kStep;
+constexpr int64_t kChunkSteps = 64;
+constexpr int64_t kChunk = kChunkSteps * kStep;
 
 // Two means along each row of a tile, padded with zeros to whole vectors.
 struct RowMeans {
     float first[kMostTileRows], second[kMostTileRows];
 };
 
-// add(begin, end, sums) writes each row's two sums over those columns.
-template <class Add>
-NK_INLINE void FindMeans(Extent extent, RowMeans& means, Add add) {
+struct RowSums {
+    Floats first[kMostTileRows], second[kMostTileRows];
+};
+
+// add(begin, end, sums) writes each row's two sums over those columns, lane by lane. RMS has no first.
+template <bool kCentred, class Add>
+NK_INLINE void FindSums(Extent extent, RowMeans& means, Add add) {
     const int64_t padded = (extent.rows + kLanes - 1) & -kLanes;
     Write(means.first + padded - kLanes, Floats{});
     Write(means.second + padded - kLanes, Floats{});
+    RowSums sums;
+    for (int64_t row = extent.rows; row % 4 != 0; ++row) {
+        sums.first[row] = sums.second[row] = Floats{};
+    }
     double first[kMostTileRows];
     double second[kMostTileRows];
     for (int64_t begin = 0; begin < extent.width; begin += kChunk) {
-        add(begin, begin + kChunk < extent.width ? begin + kChunk : extent.width, means);
+        add(begin, begin + kChunk < extent.width ? begin + kChunk : extent.width, sums);
+        for (int64_t row = 0; row < extent.rows; row += 4) {
+            Write(means.first + row, kCentred ? SumLanesOfFour(sums.first + row) : Vector<float, 4>{});
+            Write(means.second + row, SumLanesOfFour(sums.second + row));
+        }
         for (int64_t row = 0; extent.width > kChunk && row < extent.rows; ++row) {
             first[row] = (begin == 0 ? 0 : first[row]) + means.first[row];
             second[row] = (begin == 0 ? 0 : second[row]) + means.second[row];
@@ -32,9 +45,16 @@ NK_INLINE void FindMeans(Extent extent, RowMeans& means, Add add) {
             means.second[row] = static_cast<float>(second[row]);
         }
     }
+}
+
+template <bool kCentred, class Add>
+NK_INLINE void FindMeans(Extent extent, RowMeans& means, Add add) {
+    FindSums<kCentred>(extent, means, add);
     const auto width = static_cast<float>(extent.width);  // Dividing keeps the mean of equal terms exact.
-    for (int64_t row = 0; row < padded; row += kLanes) {
-        Write(means.first + row, Widen(means.first + row) / width);
+    for (int64_t row = 0; row < extent.rows; row += kLanes) {
+        if constexpr (kCentred) {
+            Write(means.first + row, Widen(means.first + row) / width);
+        }
         Write(means.second + row, Widen(means.second + row) / width);
     }
 }
@@ -43,14 +63,16 @@ NK_INLINE void FindMeans(Extent extent, RowMeans& means, Add add) {
 // RMS takes the first as zero.
 template <class X, bool kCentred, class Term>
 NK_INLINE void FindMoments(const Rows& rows, Extent extent, RowMeans& means, Term term) {
-    FindMeans(extent, means, [&](int64_t begin, int64_t end, RowMeans& sums) NK_INLINE_LAMBDA {
+    FindMeans<kCentred>(extent, means, [&](int64_t begin, int64_t end, RowSums& sums) NK_INLINE_LAMBDA {
         for (int64_t row = 0; row < extent.rows; ++row) {
             const Row<X> x(rows, row);
             // Two sets of sums take turns, since one alone would wait for its own last addition.
             Step values[2] = {};
             Step squares[2] = {};
-            ForEachStep(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
-                x.FetchLine(column >> 1, part);  // The next pass fetches the other half.
+            ForEachStep<X>(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+                if constexpr (!kIsEvenOdd<X>) {
+                    x.FetchLine(column >> 1, part);  // The next pass fetches the other half.
+                }
                 const Step terms = term(x.Read(column, part), part);
                 constexpr int kSet = kIsSecond<decltype(part)> ? 1 : 0;
                 values[kSet] = values[kSet] + terms;
@@ -60,8 +82,8 @@ NK_INLINE void FindMoments(const Rows& rows, Extent extent, RowMeans& means, Ter
                 values[0] = values[0] + values[1];
                 squares[0] = squares[0] + squares[1];
             }
-            sums.first[row] = kCentred ? SumLanes(values[0].low + values[0].high) : 0;
-            sums.second[row] = SumLanes(squares[0].low + squares[0].high);
+            sums.first[row] = kCentred ? values[0].low + values[0].high : Floats{};
+            sums.second[row] = squares[0].low + squares[0].high;
         }
     });
 }
@@ -95,7 +117,11 @@ __attribute__((noinline)) Moments MeasureWithCare(Rows x, int64_t width, Moments
 }
 
 NK_INLINE void WriteStatistics(const Rows& to, const float* values, int64_t rows) {
-    for (int64_t row = 0; to.data != nullptr && row < rows; ++row) {
+    int64_t row = 0;
+    for (; to.data != nullptr && to.pitchBytes == sizeof(float) && row + kLanes <= rows; row += kLanes) {
+        Write(&StatisticOf(to, row), Widen(values + row));
+    }
+    for (; to.data != nullptr && row < rows; ++row) {
         StatisticOf(to, row) = values[row];
     }
 }
@@ -143,6 +169,7 @@ template <class X>
 class NormalisedRow {
 public:
     using Source = NormalisedRows;
+    using Stored = X;
 
     NK_INLINE NormalisedRow(const NormalisedRows& rows, int64_t row, int64_t width)
         : x_(rows.x, row),
@@ -163,10 +190,10 @@ public:
         return (values * rstd_ + remainder_) * Load(multiplier_ + column) + addend;
     }
 
-    // Measuring has fetched the first half.
+    // Measuring has fetched the first half, unless it is as brief as it is for EvenOdd.
     template <class Portion>
     NK_INLINE void Fetch(int64_t column, Portion part) const {
-        x_.FetchLine((width_ + column) >> 1, part);
+        x_.FetchLine(kIsEvenOdd<X> ? column : (width_ + column) >> 1, part);
     }
 
 private:
@@ -184,7 +211,7 @@ void StoreNormalised(const StorePass& shared, Extent extent) {
     for (int64_t row = 0; row < extent.rows; ++row) {
         const NormalisedRow<X> from(pass.from, row, extent.width);
         const Row<Out> to(pass.to, row);
-        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        ForEachStep<X>(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
             from.Fetch(column, part);
             to.Write(column, from.Read(column, part), part);
         });

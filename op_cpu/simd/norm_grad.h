@@ -18,27 +18,30 @@ static_assert(kRowGroup % kRowsAtOnce == 0);
 // Sums g and g * x_hat along the kRows rows from `first`, which share each load and store of the buffers.
 template <class X, class Dy, bool kCentred, int kRows>
 NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin, int64_t end,
-                          RowMeans& sums) {
+                          RowSums& sums) {
     Row<X> x[kRows];
     Row<Dy> dy[kRows];
+    // Making scratch rows is too short a pass to fetch their source as well.
+    Row<std::conditional_t<std::is_same_v<Dy, Scratch>, X, Dy>> source[kRows];
     float mean[kRows];
     float rstd[kRows];
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
         x[i] = {pass.x, first + i};
         dy[i] = {pass.dy, first + i};
+        source[i] = {std::is_same_v<Dy, Scratch> ? pass.source : pass.dy, first + i};
         mean[i] = kCentred && pass.mean.data != nullptr ? StatisticOf(pass.mean, first + i) : 0;
         rstd[i] = StatisticOf(pass.rstd, first + i);
     }
     Floats sumG[kRows] = {};
     Floats sumGD[kRows] = {};
-    ForEachStep(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+    ForEachStep<X>(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
         const Step multiplier = Load(pass.multiplier + column);
         Step sumDy{};
         Step sumDyXHat{};
 #pragma GCC unroll 4
         for (int i = 0; i < kRows; ++i) {
-            dy[i].Fetch(column, part);
+            source[i].Fetch(column, part);
             const Step grad = dy[i].Read(column, part);
             const Step gradD = grad * (x[i].Read(column, part) - mean[i]);
             sumDy = i == 0 ? grad : sumDy + grad;
@@ -55,13 +58,14 @@ NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin
     });
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
-        sums.first[first + i] = kCentred ? SumLanes(sumG[i]) : 0;
-        sums.second[first + i] = SumLanes(sumGD[i]) * rstd[i];
+        sums.first[first + i] = kCentred ? sumG[i] : Floats{};
+        sums.second[first + i] = sumGD[i] * rstd[i];
     }
 }
 
 // As rstd * (g + x * ofX + constant). Leaving x uncentred errs no more than the saved mean's rounding.
-template <class X, class Dy>
+// With kPlain there is only gradX to write, and nothing to add to it.
+template <class X, class Dy, bool kPlain>
 NK_INLINE void WriteGradX(const NormGradPass& pass, int64_t row, int64_t width, const RowMeans& means) {
     const Row<X> x(pass.x, row);
     const Row<Dy> dy(pass.dy, row);
@@ -76,18 +80,18 @@ NK_INLINE void WriteGradX(const NormGradPass& pass, int64_t row, int64_t width, 
         rstd = width == 1 ? 0
                           : rstd;  // A lone element has no gradient, but the sum would leave rounding errors.
     }
-    ForEachStep(0, width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+    ForEachStep<X>(0, width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
         x.Fetch(column, part);
         const Step rest = x.Read(column, part) * ofX + constant;
         Step values = (dy.Read(column, part) * Load(pass.multiplier + column) + rest) * rstd;
-        if (pass.gradTotal.data != nullptr) {
+        if (!kPlain && pass.gradTotal.data != nullptr) {
             gradTotal.Fetch(column, part);
             values = values + gradTotal.Read(column, part);
         }
-        if (pass.gradX.data != nullptr) {
+        if (kPlain || pass.gradX.data != nullptr) {
             gradX.Write(column, values, part);
         }
-        if (unrounded != nullptr) {
+        if (!kPlain && unrounded != nullptr) {
             Store(unrounded + column, values);
         }
     });
@@ -97,7 +101,7 @@ template <class X, class Dy, bool kCentred>
 void NormGrad(const NormGradPass& shared, Extent extent) {
     const NormGradPass pass = shared;  // A copy that no store can alias stays in registers.
     RowMeans means;
-    FindMeans(extent, means, [&](int64_t begin, int64_t end, RowMeans& sums) NK_INLINE_LAMBDA {
+    FindMeans<kCentred>(extent, means, [&](int64_t begin, int64_t end, RowSums& sums) NK_INLINE_LAMBDA {
         int64_t row = 0;
         for (; row + kRowsAtOnce <= extent.rows; row += kRowsAtOnce) {
             ReduceRows<X, Dy, kCentred, kRowsAtOnce>(pass, row, begin, end, sums);
@@ -106,9 +110,16 @@ void NormGrad(const NormGradPass& shared, Extent extent) {
             ReduceRows<X, Dy, kCentred, 1>(pass, row, begin, end, sums);
         }
     });
-    if (pass.gradX.data != nullptr || pass.unrounded.data != nullptr) {
+    if (pass.gradX.data == nullptr && pass.unrounded.data == nullptr) {
+        return;
+    }
+    if (kIsEvenOdd<X> && pass.gradTotal.data == nullptr && pass.unrounded.data == nullptr) {
         for (int64_t row = 0; row < extent.rows; ++row) {
-            WriteGradX<X, Dy>(pass, row, extent.width, means);
+            WriteGradX<X, Dy, kIsEvenOdd<X>>(pass, row, extent.width, means);
+        }
+    } else {
+        for (int64_t row = 0; row < extent.rows; ++row) {
+            WriteGradX<X, Dy, false>(pass, row, extent.width, means);
         }
     }
 }

@@ -13,7 +13,7 @@ void Residual(const ResidualPass& shared, Extent extent) {
         const Row<Y> y(pass.y, row);
         const Row<X> total(pass.total, row);
         auto* copy = reinterpret_cast<X*>(pass.copy.data + (row * pass.copy.pitchBytes));
-        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        ForEachStep<Y>(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
             x.Fetch(column, part);
             y.Fetch(column, part);
             const Step sum = x.Read(column, part) + Load(pass.gate + column) * y.Read(column, part);
@@ -32,7 +32,7 @@ void ResidualGrad(const ResidualGradPass& shared, Extent extent) {
         const Row<Grad> grad(pass.grad, row);
         const Row<Y> y(pass.y, row);
         const Row<Y> gradY(pass.gradY, row);
-        ForEachStep(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
+        ForEachStep<Y>(0, extent.width, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
             grad.Fetch(column, part);
             const Step values = grad.Read(column, part);
             if (pass.sum != nullptr) {

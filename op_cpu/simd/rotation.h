@@ -24,6 +24,21 @@ NK_INLINE Floats RotatePairs(Floats values, Floats cos, Floats sin) {
                                         kGradient ? Partners(values * sin) : Partners(values) * sin);
 }
 
+// For pairs whose two halves lie in separate vectors or steps.
+template <class Values>
+struct Pair {
+    Values a, b;
+};
+
+template <bool kGradient, class Values>
+NK_INLINE Pair<Values> Rotated(Pair<Values> x, Pair<Values> cos, Pair<Values> sin) {
+    if constexpr (kGradient) {
+        return {(x.a * cos.a) + (x.b * sin.b), (x.b * cos.b) - (x.a * sin.a)};
+    } else {
+        return {(x.a * cos.a) - (x.b * sin.a), (x.b * cos.b) + (x.a * sin.b)};
+    }
+}
+
 // A head's channels start at column `first` of the two rows.
 template <class From, class To>
 struct Head {
@@ -61,8 +76,11 @@ NK_INLINE void ForEachHeadStep(const RotatePass<typename From::Source>& pass, Ex
                              [&](int64_t channel, auto part) NK_INLINE_LAMBDA { body(head, channel, part); });
         });
     }
-    if (rest != 0) {
-        forEachHead([&](const Head<From, To>& head) NK_INLINE_LAMBDA { body(head, end - rest, Part{rest}); });
+    if constexpr (!kIsEvenOdd<typename From::Stored>) {
+        if (rest != 0) {
+            forEachHead([&](const Head<From, To>& head)
+                            NK_INLINE_LAMBDA { body(head, end - rest, Part{rest}); });
+        }
     }
 }
 
@@ -70,33 +88,39 @@ template <class From, class To, bool kGradient>
 void Rotate(const RotatePass<typename From::Source>& shared, Extent extent) {
     const auto pass = shared;  // A copy that no store can alias stays in registers.
     const int64_t half = pass.turned / 2;
+    const auto read = [](const auto& head, int64_t column, auto part) NK_INLINE_LAMBDA {
+        if constexpr (!kIsEvenOdd<typename From::Stored> || !std::is_same_v<To, Scratch>) {
+            head.from.Fetch(column, part);  // Or else the norm's gradient does.
+        }
+        return head.from.Read(column, part);
+    };
     const auto interleaved = [&](const auto& head, int64_t channel, auto part) NK_INLINE_LAMBDA {
         const int64_t column = head.first + channel;
-        head.from.Fetch(column, part);
-        const Step values = head.from.Read(column, part);
+        const Step values = read(head, column, part);
         const Step cos = Load(head.cos + channel, part);
         const Step sin = Load(head.sin + channel, part);
-        head.to.Write(column,
-                      {RotatePairs<kGradient>(values.low, cos.low, sin.low),
-                       RotatePairs<kGradient>(values.high, cos.high, sin.high)},
-                      part);
+        if constexpr (kIsEvenOdd<typename From::Stored>) {
+            const auto [even, odd] = Rotated<kGradient, Floats>({values.low, values.high},
+                                                                {cos.low, cos.high}, {sin.low, sin.high});
+            head.to.Write(column, {even, odd}, part);
+        } else {
+            head.to.Write(column,
+                          {RotatePairs<kGradient>(values.low, cos.low, sin.low),
+                           RotatePairs<kGradient>(values.high, cos.high, sin.high)},
+                          part);
+        }
     };
     const auto halves = [&](const auto& head, int64_t channel, auto part) NK_INLINE_LAMBDA {
         const int64_t column = head.first + channel;
-        head.from.Fetch(column, part);
-        head.from.Fetch(column + half, part);
-        const Step a = head.from.Read(column, part);
-        const Step b = head.from.Read(column + half, part);
-        const Step straightA = a * Load(head.cos + channel, part);
-        const Step straightB = b * Load(head.cos + pass.secondHalf + channel, part);
-        const Step sinA = Load(head.sin + channel, part);
-        const Step sinB = Load(head.sin + pass.secondHalf + channel, part);
-        head.to.Write(column, kGradient ? straightA + b * sinB : straightA - b * sinA, part);
-        head.to.Write(column + half, kGradient ? straightB - a * sinA : straightB + a * sinB, part);
+        const auto [a, b] = Rotated<kGradient, Step>(
+            {read(head, column, part), read(head, column + half, part)},
+            {Load(head.cos + channel, part), Load(head.cos + pass.secondHalf + channel, part)},
+            {Load(head.sin + channel, part), Load(head.sin + pass.secondHalf + channel, part)});
+        head.to.Write(column, a, part);
+        head.to.Write(column + half, b, part);
     };
     const auto passOn = [&](const auto& head, int64_t channel, auto part) NK_INLINE_LAMBDA {
-        head.from.Fetch(head.first + channel, part);
-        head.to.Write(head.first + channel, head.from.Read(head.first + channel, part), part);
+        head.to.Write(head.first + channel, read(head, head.first + channel, part), part);
     };
     if (pass.interleaved) {
         ForEachHeadStep<From, To>(pass, extent, 0, pass.turned, interleaved);

@@ -4,8 +4,6 @@
 // during the others, each pass prefetches its part of a later tile, at the column that it has reached.
 #pragma once
 
-#include <type_traits>
-
 #include "convert.h"
 
 namespace normkit::NK_TARGET {
@@ -36,12 +34,15 @@ NK_INLINE void ForEachWholeStep(int64_t begin, int64_t end, Body body) {
     }
 }
 
-template <class Body>
+// And for the rest, unless rows of T have none.
+template <class T, class Body>
 NK_INLINE void ForEachStep(int64_t begin, int64_t end, Body body) {
     ForEachWholeStep(begin, end, body);
-    const int64_t rest = (end - begin) & (kStep - 1);
-    if (__builtin_expect(rest, 0) != 0) {
-        body(end - rest, Part{rest});
+    if constexpr (!kIsEvenOdd<T>) {
+        const int64_t rest = (end - begin) & (kStep - 1);
+        if (__builtin_expect(rest, 0) != 0) {
+            body(end - rest, Part{rest});
+        }
     }
 }
 
@@ -49,12 +50,15 @@ template <class T>
 class Row {
 public:
     using Source = Rows;
+    using Stored = T;
 
     Row() = default;
     NK_INLINE Row(const Rows& rows, int64_t row, int64_t /*width*/ = 0)
         : values_(reinterpret_cast<T*>(rows.data + (row * rows.pitchBytes))),
           aheadBytes_(rows.aheadBytes),
           streamed_(rows.streamed) {}
+
+    [[nodiscard]] NK_INLINE const T* Values() const { return values_; }
 
     template <class Portion>
     [[nodiscard]] NK_INLINE Step Read(int64_t column, Portion part) const {
@@ -92,6 +96,32 @@ private:
     T* values_;
     int64_t aheadBytes_;
     bool streamed_;
+};
+
+// The float32 rows that one step leaves for the next. They are in the cache already.
+struct Scratch;
+template <>
+class Row<Scratch> {
+public:
+    Row() = default;
+    NK_INLINE Row(const Rows& rows, int64_t row)
+        : values_(reinterpret_cast<float*>(rows.data + (row * rows.pitchBytes))) {}
+
+    template <class Portion>
+    [[nodiscard]] NK_INLINE Step Read(int64_t column, Portion part) const {
+        return Load(values_ + column, part);
+    }
+
+    template <class Portion>
+    NK_INLINE void Write(int64_t column, Step values, Portion part) const {
+        Store(values_ + column, values, part);
+    }
+
+    template <class Portion>
+    NK_INLINE void Fetch(int64_t /*column*/, Portion /*part*/) const {}
+
+private:
+    float* values_;
 };
 
 NK_INLINE float& StatisticOf(const Rows& rows, int64_t row) {

@@ -50,7 +50,9 @@ struct Gating {
     class Worker {
     public:
         Worker(Part& part, const Gating& step, bool /*last*/)
-            : part_(part), step_(step), table_(TableOf(part.kernels, step.gate.dtype, step.activation)) {}
+            : part_(part),
+              step_(step),
+              table_(TableOf(part.context.Kernels(), step.gate.dtype, step.activation)) {}
 
         void Apply(const Tile& tile, const Rows& from) { Run(part_.kernels.gate, tile, from); }
         void Apply(const Tile& tile, const NormalisedRows& from) {
@@ -79,9 +81,10 @@ struct GatingGrad {
     void Declare(RowGrid& grid) {
         grid.Add(Use::kFactor, {&weight});
         grid.Add(Use::kInput, {&x, &gate, &rstd});
-        // Streaming two outputs in turns, half a cache line at a time, took three times as long on Zen 3.
-        grid.Add(gate.dtype == kNkFloat32 && x.dtype == kNkFloat32 ? Use::kOutput : Use::kCachedOutput,
-                 {&gradX, &gradGate});
+        // Streaming two outputs from one loop took up to ten times as long on Zen 3, where both lay at the
+        // same place in their pages.
+        grid.Add(Use::kOutput, {&gradX});
+        grid.Add(rstd ? Use::kOutput : Use::kCachedOutput, {&gradGate});
     }
 
     class Worker {
@@ -89,14 +92,14 @@ struct GatingGrad {
         Worker(Part& part, const GatingGrad& step, bool last)
             : part_(part),
               step_(step),
-              table_(TableOf(part.kernels, step.gate.dtype, step.activation)),
+              table_(TableOf(part.context.Kernels(), step.gate.dtype, step.activation)),
               handedOn_(last ? Rows{} : part.Scratch(kNkFloat32)) {
             if (step.rstd) {
                 weight_.emplace(part, step.weight, step.weight ? 0 : 1);
             }
         }
 
-        Rows Apply(const Tile& tile, const Rows& dy) {
+        HandedOn Apply(const Tile& tile, const Rows& dy) {
             if (weight_) {
                 weight_->MoveTo(tile);
             }
@@ -109,7 +112,7 @@ struct GatingGrad {
                  tile.Of(step_.gradGate),
                  weight_ ? weight_->Values() : nullptr},
                 part_.ExtentOf(tile.rows));
-            return handedOn_;
+            return {handedOn_, dy};
         }
 
     private:

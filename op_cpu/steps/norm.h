@@ -157,12 +157,14 @@ struct NormGrad {
               gradBias_(part, step.gradBias),
               unrounded_(last ? Rows{} : part.Scratch(kNkFloat32)) {}
 
-        Rows Apply(const Tile& tile, const Rows& dy) {
+        Rows Apply(const Tile& tile, const Rows& dy) { return Apply(tile, HandedOn{dy, dy}); }
+
+        Rows Apply(const Tile& tile, const HandedOn& dy) {
             affine_.MoveTo(tile);
-            PassFor(step_.x.dtype, dy.dtype)(
-                {dy, tile.Of(step_.x), tile.Of(step_.mean), tile.Of(step_.rstd), tile.Of(step_.gradTotal),
-                 tile.Of(step_.gradX), unrounded_, affine_.Multiplier(), sumDy_.Recent(tile.rows),
-                 sumDyXHat_.Recent(tile.rows)},
+            PassFor(step_.x.dtype, dy.rows.dtype)(
+                {dy.rows, dy.source, tile.Of(step_.x), tile.Of(step_.mean), tile.Of(step_.rstd),
+                 tile.Of(step_.gradTotal), tile.Of(step_.gradX), unrounded_, affine_.Multiplier(),
+                 sumDy_.Recent(tile.rows), sumDyXHat_.Recent(tile.rows)},
                 part_.ExtentOf(tile.rows));
             if (tile.endedAxes >= groupAxes_ || tile.rowsLeft == 0) {
                 EndGroup(tile);

@@ -17,12 +17,13 @@ struct Table {
 class TableReader {
 public:
     TableReader(Part& part, const Table& table, int64_t turned, int64_t headsPerRow)
-        : kernels_(part.kernels),
+        : part_(part),
+          reordered_(&part.kernels != &part.context.Kernels()),
           table_(table),
           turned_(turned),
           heads_(table.headPitchBytes == 0 ? 1 : headsPerRow),
           pitch_(RoundUp(turned, kBufferStep)),
-          inPlace_(table.operand.dtype == kNkFloat32 && table.pairStride == 0),
+          inPlace_(table.operand.dtype == kNkFloat32 && table.pairStride == 0 && !reordered_),
           entries_(inPlace_ ? nullptr : part.context.Allocate<float>(pitch_)),
           converted_(inPlace_ ? nullptr
                               : part.context.Allocate<float>(part.grid.TileRows() * heads_ * pitch_)) {}
@@ -36,7 +37,9 @@ public:
         }
         if (!shared || from.data != last_) {
             last_ = from.data;
-            Fetch(from, shared ? 1 : tile.rows);
+            if (table_.pairStride != 0) {
+                Fetch(from, shared ? 1 : tile.rows);
+            }
             for (int64_t row = 0; row < (shared ? 1 : tile.rows); ++row) {
                 for (int64_t head = 0; head < heads_; ++head) {
                     char* entries = from.data + (row * from.pitchBytes) + (head * table_.headPitchBytes);
@@ -64,16 +67,23 @@ private:
 
     void Convert(const Rows& from, float* to) {
         const Operand& operand = table_.operand;
+        if (table_.pairStride == 0) {
+            part_.kernels.widen[operand.dtype](from, 0, to, operand.columns);
+            return;
+        }
         const auto* entries = reinterpret_cast<const float*>(from.data);
         if (operand.dtype != kNkFloat32) {
-            float* wide = table_.pairStride == 0 ? to : entries_;
-            kernels_.widen[operand.dtype](from, 0, wide, operand.columns);
-            entries = wide;
+            part_.context.Kernels().widen[operand.dtype](from, 0, entries_, operand.columns);
+            entries = entries_;
         }
         if (table_.pairStride == 1) {
             Repeat<1>(entries, to);
-        } else if (table_.pairStride == 2) {
+        } else {
             Repeat<2>(entries, to);
+        }
+        if (reordered_) {
+            part_.kernels.widen[kNkFloat32]({reinterpret_cast<char*>(to), 0, 0, kNkFloat32, false}, 0, to,
+                                            turned_);
         }
     }
 
@@ -85,7 +95,8 @@ private:
         }
     }
 
-    const KernelTable& kernels_;
+    Part& part_;
+    bool reordered_;  // Whether the passes take the columns in an order of their own.
     const Table& table_;
     int64_t turned_, heads_, pitch_;
     bool inPlace_;
@@ -105,6 +116,8 @@ struct Rotation {
         grid.Add(Use::kTable, {&cos.operand, &sin.operand});
         const int64_t bytes = ElementBytes(out.dtype);
         const int64_t edges = headWidth | (interleaved ? turned : turned / 2);
+        // Tables that differ from head to head are too large to reorder.
+        grid.CutRowsAt((cos.headPitchBytes | sin.headPitchBytes) == 0 ? edges : 1);
         grid.Add(edges * bytes % kLineBytes == 0 ? Use::kOutput : Use::kCachedOutput, {&out});
     }
 
@@ -121,10 +134,10 @@ struct Rotation {
             return Turn(part_.kernels.rotateNormalised[from.x.dtype], tile, from);
         }
 
-        Rows Apply(const Tile& tile, const Rows& from) {
+        HandedOn Apply(const Tile& tile, const Rows& from) {
             const KernelTable& kernels = part_.kernels;
             const auto& ofGradient = step_.out ? kernels.rotateGrad : kernels.rotateGradToFloat;
-            return Turn((step_.gradient ? ofGradient : kernels.rotate)[from.dtype], tile, from);
+            return {Turn((step_.gradient ? ofGradient : kernels.rotate)[from.dtype], tile, from), from};
         }
 
     private:

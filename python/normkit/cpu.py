@@ -102,7 +102,13 @@ def _pack_tensor(tensor: Tensor | None) -> bytes:
 
 def _pack_attributes(op_type: str, attrs: Sequence[Any]) -> bytes:
     numbers = [
-        declared.choices.index(attr) if declared.choices else attr if isinstance(attr, int | float) else 0
+        declared.choices.index(attr) if declared.choices else _as_number(attr)
         for declared, attr in zip(DECLARATIONS[op_type].attributes, attrs, strict=True)
     ]
     return struct.pack(f"{len(numbers)}d", *numbers)
+
+
+def _as_number(attr: object) -> float:
+    if isinstance(attr, list | tuple):
+        attr = attr[0] if attr else -1
+    return attr if isinstance(attr, int | float) else 0

@@ -13,6 +13,7 @@ import torch
 import normkit
 from loss_formula import assert_loss_is_right, loss_inputs
 from normkit import cpu
+from normkit.accuracy import measure_error
 from support import (
     DTYPES,
     ada_formula,
@@ -97,6 +98,32 @@ def test_the_loss_at_every_tail_and_dtype():
         logits, targets = loss_inputs(5, classes, dtype=dtype)
         logits[0, 0], logits[1, -1] = -math.inf, math.nan
         assert_loss_is_right(logits - 100, targets, temperature=0.7, with_entropy=with_entropy)
+
+
+@pytest.mark.parametrize("operator", ["softmax", "log_softmax"])
+def test_softmax_at_every_tail_and_dtype(operator):
+    along_rows = [((5, width), 1) for width in (*range(1, 36), 64, 2100)]
+    down_columns = [((2, 5, inner), 1) for inner in (*range(2, 36), 1100)] + [((200, 9), 0), ((70, 3), 0)]
+    for (shape, axis), dtype in zip(along_rows + down_columns, itertools.cycle(DTYPES)):
+        x, dy = randn(*shape, dtype=dtype, mean=-100, std=4), randn(*shape, dtype=dtype)
+        x.view(-1)[0], x.view(-1)[-1] = -math.inf, math.nan
+        y, dx = forward_backward(partial(getattr(normkit, operator), dim=axis), [x], dy)
+        backward = getattr(torch, f"_{operator}_backward_data")
+        assert measure_error(y, getattr(torch, operator)(x.double(), axis)).passed, shape
+        assert measure_error(dx, backward(dy.double(), y.double(), axis, torch.float64)).passed, shape
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_bfloat16_rows_of_whole_steps_with_factors_of_any_dtype(other):
+    """AVX2 takes their columns in an order of its own, which the factors and the tables must follow."""
+    x, y = randn(2, 2, 7, 96, dtype=torch.bfloat16)
+    _, *factors = ada_inputs(2, 7, 96, dtype=other)
+    assert_ada_is_right(x, *factors)
+    assert_residual_is_right(x, y, randn(2, 96, dtype=other), *factors)
+    for interleaved, turned, entries in itertools.product([True, False], [96, 64, 48], [1, 2]):
+        tables = randn(2, 2, 1, turned // entries, dtype=other)
+        assert_rope_is_right(x, *tables, norm="layer", interleaved=interleaved, rotary_dim=turned)
+    assert_gates_are_right(x, y.to(other), "silu")
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])

@@ -2,9 +2,11 @@
 
 import ctypes
 import itertools
+import math
 import mmap
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from normkit import cpu
 from normkit.ops.gated_norm import GATED_NORM, GATED_NORM_GRAD
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
+from normkit.ops.softmax import SOFTMAX_GRAD, SOFTMAX_V2
 from normkit.tools.benchmark.memory import peak_bytes
 from support import (
     ada_inputs,
@@ -23,6 +26,7 @@ from support import (
     forward_backward,
     randn,
     run_python,
+    same_bits,
     use_instruction_set,
 )
 
@@ -138,7 +142,7 @@ def run_into(outputs, operator, *args):
 @pytest.mark.parametrize("name", cpu.instruction_sets())
 def test_nothing_past_a_tensor_is_touched(name, dtype):
     def assert_stays_inside(operator, *args):
-        expected = operator.overload(*args)
+        expected = operator.dispatch(*args)
         outputs = tuple(at_the_end_of_memory(torch.zeros_like(t)) if t.numel() else t for t in expected)
         run_into(outputs, operator, *(at_the_end_of_memory(a) if torch.is_tensor(a) else a for a in args))
         assert all(map(torch.equal, outputs, expected))
@@ -155,6 +159,9 @@ def test_nothing_past_a_tensor_is_touched(name, dtype):
         for operands in ((x, y), (torch.cat([x, y], -1), None)):
             assert_stays_inside(GATED_NORM, *operands, None, 0.0, "none")
             assert_stays_inside(GATED_NORM_GRAD, out, *operands)
+        for axis in range(3):
+            (softmax,) = assert_stays_inside(SOFTMAX_V2, x, [axis])
+            assert_stays_inside(SOFTMAX_GRAD, softmax, y, [axis])
         for interleaved, entries in itertools.product([True, False], [33, 66]):
             tables, options = randn(2, 2, 1, entries, dtype=dtype), (interleaved, 66)
             out, mean, rstd = assert_stays_inside(NORM_ROPE, x, *tables, weight, bias, 0.0, "layer", *options)
@@ -184,6 +191,17 @@ def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
         large = results(*(t.expand(1000, -1, -1).contiguous() for t in small), *tables)
         for many, one in zip(large, results(*small, *tables), strict=True):
             assert torch.equal(many, one.expand_as(many))
+
+
+@pytest.mark.parametrize("function", [normkit.softmax, normkit.log_softmax], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("line", [(10,), (1024,), (5001,), (7, 3), (300, 3), (21, 100), (130, 1100)], ids=str)
+def test_softmax_has_the_same_bits_in_any_batch(dtype, function, line):
+    torch.set_num_threads(3)
+    x, dy = randn(2, max(100_000 // math.prod(line), 3), *line, dtype=dtype, std=3)
+    whole = forward_backward(partial(function, dim=1), [x], dy)
+    for part in (slice(1), slice(2, 9)):
+        alone = forward_backward(partial(function, dim=1), [x[part]], dy[part])
+        assert same_bits([t[part] for t in whole], alone)
 
 
 def test_running_out_of_memory_is_an_exception():

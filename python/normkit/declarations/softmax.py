@@ -13,6 +13,7 @@ SOFTMAX_GRAD = Declaration(
     attributes=(Attribute("axes", (-1,)),),
     checks=("one_axis('axes', axes, softmax)",),
     unsplit="axes or [-1]",
+    cpu_kernel=True,
 )
 
 SOFTMAX_V2 = Declaration(
@@ -27,6 +28,7 @@ SOFTMAX_V2 = Declaration(
         Backward(SOFTMAX_GRAD, ("axes",), {"softmax": "y", "grad_softmax": "grad_of(y)"}, {"x": "grad_x"}),
     ),
     unsplit="axes or [-1]",
+    cpu_kernel=True,
 )
 
 LOG_SOFTMAX_GRAD = Declaration(
@@ -37,6 +39,7 @@ LOG_SOFTMAX_GRAD = Declaration(
     attributes=(Attribute("axis", (-1,)),),
     checks=("one_axis('axis', axis, grad)",),
     unsplit="axis or [-1]",
+    cpu_kernel=True,
 )
 
 LOG_SOFTMAX_V2 = Declaration(
@@ -55,6 +58,7 @@ LOG_SOFTMAX_V2 = Declaration(
         ),
     ),
     unsplit="axes or [-1]",
+    cpu_kernel=True,
 )
 
 CONFUSION_SOFTMAX_GRAD = Declaration(

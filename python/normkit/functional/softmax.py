@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from normkit.backend import current_backend
 from normkit.functional import arguments, plain
 from normkit.native import SHORTCUTS
 from normkit.ops import Operator, checks
-from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2, rounds_early
+from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
 
 
 @plain.scripted_as(plain.softmax)
@@ -44,14 +43,9 @@ def _run(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
     half_to_float = operator is SOFTMAX_V2 and x.dtype == torch.float16 and dtype == torch.float32
     operand = x if half_to_float else arguments.cast("x", x, dtype)
     checks.check_float_dtype("x", operand.dtype)
-    stock = torch.softmax if operator is SOFTMAX_V2 else torch.log_softmax
-    on_cpu = (
-        x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and current_backend() == "cpu"
-    )
-    # There the operator would only call the same kernel, later.
-    if plain.only_has_reference(x) or (on_cpu and (half_to_float or not rounds_early(stock, operand, axis))):
+    if plain.only_has_reference(x):
         checks.check_storage(x=x)
-        return stock(operand, axis, dtype=dtype)
+        return (torch.softmax if operator is SOFTMAX_V2 else torch.log_softmax)(operand, axis, dtype=dtype)
     options = [True] if half_to_float else []
     if 1 <= x.dim() <= checks.MAX_RANK:
         return operator(operand, [axis], *options)[0]

@@ -55,6 +55,8 @@ private:
             } else if constexpr (std::is_same_v<T, std::string_view>) {
                 return static_cast<double>(std::find(choices.begin(), choices.end(), value) -
                                            choices.begin());
+            } else if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+                return value.empty() ? -1 : static_cast<double>(value[0]);
             }
             return 0;
         }

@@ -31,7 +31,6 @@ class Operator:
     Args:
         reference: The maths, in differentiable plain PyTorch. It gets a named tuple of the arguments, and
             gives unrounded results, with None for an output of shape [0].
-        on_cpu: ``on_cpu(call, outputs)`` fills the outputs with PyTorch's kernels, where op_cpu/ has none.
         zero_if_empty: An empty first argument means that every output is zero, so that no kernel need run.
     """
 
@@ -39,10 +38,9 @@ class Operator:
         self,
         declaration: Declaration,
         reference: Callable[[Any], Results],
-        on_cpu: Callable[[Any, Outputs], object] | None = None,
         zero_if_empty: bool = True,
     ) -> None:
-        self.declaration, self.reference, self.on_cpu = declaration, reference, on_cpu
+        self.declaration, self.reference = declaration, reference
         self.name, self.op_type, self.zero_if_empty = declaration.name, declaration.op_type, zero_if_empty
         self.input_count = len(declaration.inputs)
         self.results = tuple(output.name for output in declaration.outputs)
@@ -100,8 +98,6 @@ class Operator:
             if backend != "sim":
                 native.load(backend)
             launcher_of(backend)(self.op_type, inputs, attrs, outputs)
-        elif backend == "cpu" and self.on_cpu is not None:
-            self.on_cpu(call, outputs)
         else:
             return self._reference_like(outputs, call)
         return outputs
