@@ -50,6 +50,10 @@ class Family:
                     parameter.normal_()
                 elif parameter.dim() == 1:
                     parameter.add_(0.2 * torch.randn_like(parameter))
+        # A buffer that is a view would else keep its float32 base, which Dynamo cannot trace.
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.clone())
         # As from_pretrained does, leave in float32 what the model asks to keep so.
         kept = model._keep_in_fp32_modules or []
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
