@@ -25,7 +25,15 @@ INTRODUCTION = """# Reference
 OPERATORS_INTRODUCTION = """## Torch ops and aclnn calls
 
 Each entry has the torch op, the aclnn function that prepares a launch, and what both compute.
-[Call the operators](operators.md#the-torch-ops) has their common rules. Every launch has this form:
+
+- Statistics are float32 and not differentiable. An output that is masked off or unused has shape `[0]`.
+- In `row_norm_grad`, grad_total has x's dtype, y has y_dtype, and shift_shared_axes count from 0.
+- In `ada_layer_norm_grad`, dy has out's dtype. From C, pd_gamma and pd_beta may be null.
+- The LayerNorm ops take 1 to 8 axes, and `begin_params_axis` may lie on either side of `begin_norm_axis`.
+  Unlike CANN's, they always give float32 statistics, tell the gradient its epsilon, and accept empty tensors
+  and no gamma or beta. `impl_mode` changes nothing; it is there for callers of CANN's.
+
+Every launch has this form:
 
 ```text
 aclnnStatus aclnnNk<Name>(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,
