@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from normkit.tools.compare import compare
     from normkit.tools.simulation import simulate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ada_layer_norm",

@@ -2,7 +2,7 @@
 
 patched.pt, from 0.1.0, has a patched model, its state dict, its report, inputs and an output.
 exported.pt2 is that model's "plain" part, exported with torch 2.13.
-patched_0_2.pt has the like from 0.2.0, with and without tracing.
+patched_0_2.pt has the like from 0.2.0, with and without tracing, and patched_0_3.pt from 0.3.0.
 """
 
 import copy
@@ -65,3 +65,12 @@ def test_a_model_that_0_2_pickled_is_patched_as_a_new_one_is(form, calls):
     assert stored["report"].fused["body.blocks.1/residual"] == "x + gate * y"
     normkit.unpatch(model)
     assert not [name for module in model.modules() for name in vars(module) if "normkit" in name]
+
+
+def test_a_model_that_0_3_pickled_keeps_its_patch_and_what_that_skips(calls):
+    stored = torch.load(STORED / "patched_0_3.pt", weights_only=False)
+    model, sites = stored["model"], dict(stored["report"].fused)
+    stored["report"].fused.clear()
+    torch.testing.assert_close(model(*stored["inputs"]), stored["output"])
+    assert stored["report"].fused == sites
+    assert [call["norm"] for call in calls].count("rms") == 1
