@@ -99,8 +99,10 @@ public:
         const int64_t blockResults = CeilDiv64(pitch, kRepeatFloats) * kBlockFloats;
         const int64_t repeatResults = CeilDiv64(blockResults, kRepeatFloats) * kBlockFloats;
         RowScratch scratch{};
-        scratch.blockResults = Floats(pitch > kRepeatFloats ? rows * blockResults : 0);
-        scratch.repeatResults = Floats(blockResults > kRepeatFloats ? rows * repeatResults : 0);
+        scratch.blockResults =
+            Floats(pitch > kRepeatFloats ? RoundUp64(rows * blockResults, kRepeatFloats) : 0);
+        scratch.repeatResults =
+            Floats(blockResults > kRepeatFloats ? RoundUp64(rows * repeatResults, kRepeatFloats) : 0);
         scratch.rowBlocks = Floats(RoundUp64(rows, kBlockFloats) * kBlockFloats);
         return scratch;
     }

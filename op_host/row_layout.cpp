@@ -33,6 +33,9 @@ public:
         // A forward that only squares into the spare tile is better off with that tile keeping the rings out
         // of the first 64 KiB.
         const bool spareComesEarly = !steps_.backward && (steps_.key & ~kKeySliced) == 0;
+        const int64_t centrings = tiling_.centrings;
+        const bool mergesMoments = tile_.sliced && !steps_.backward && centrings > 0;
+        tiling_.rowValues.arrays = static_cast<uint8_t>(mergesMoments ? kMomentArrays : 1 + centrings);
         BorrowIdleTiles();
         tiling_.spare = Floats(spareComesEarly ? lanes_ : 0, BankHalf::kHigh);
         PlaceColumnVectors(sums, BankHalf::kLow);
@@ -52,10 +55,13 @@ public:
         // A gate's activation and its slope take the tiles of a streamed scale.
         const bool gates = steps_.backward && problem_.activation;
         const bool perToken = steps_.backward && steps_.Streams(kScale);
-        const bool weighs = steps_.factors[kMultiplier] || steps_.factors[kAddend];
+        const bool weighs = steps_.factors[kAddend] || (steps_.backward && steps_.factors[kMultiplier]) ||
+                            steps_.sums[kSumOfProduct] || steps_.sums[kSumOfModulatedGrad];
         tiling_.modulation = Floats(perToken || gates ? lanes_ : 0, BankHalf::kHigh);
-        tiling_.scaleTerm = gates ? Floats(lanes_, BankHalf::kHigh)
-                                  : Floats(steps_.Streams(kGradScale) && weighs ? lanes_ : 0, BankHalf::kLow);
+        tiling_.scaleTerm =
+            gates ? Floats(lanes_, BankHalf::kHigh)
+                  : Floats((steps_.Streams(kScale) || steps_.Streams(kGradScale)) && weighs ? lanes_ : 0,
+                           BankHalf::kLow);
         const bool isSteep = problem_.activation == Activation::kGeluTanh && steps_.Streams(kGradGate);
         tiling_.gating.steepness = Floats(isSteep ? lanes_ : 0, BankHalf::kHigh);
         tiling_.gating.ones = Floats(gates ? kRepeatFloats : 0);
@@ -71,6 +77,7 @@ public:
         } else {
             tiling_.spare = Floats(lanes_, BankHalf::kHigh);
         }
+        tiling_.modulation = steps_.backward ? tiling_.modulation : tiling_.spare;
         return tableRows_ * tiling_.rotation.entryPitch > kMaxInstructionLanes ? UINT64_MAX : ub_.Bytes();
     }
 
@@ -120,7 +127,7 @@ private:
             }
         }
         tiling_.rowValues.table = tile_.tableLanes > 0 ? 0 : kNoBuffer;
-        const int64_t table = (steps_.backward ? kRowSumArrays : kMomentArrays) * tile_.tableLanes;
+        const int64_t table = tiling_.rowValues.arrays * tile_.tableLanes;
         const int64_t repeated = problem_.period > 0 ? kRepeatedColumns : 0;
         Floats(std::max({landed / kFloatBytes, table, repeated}) -
                static_cast<int64_t>(ub_.Bytes()) / kFloatBytes);
@@ -133,18 +140,10 @@ private:
         const int64_t centrings = tiling_.centrings;
         at.rstd = Floats(band);
         at.spare = Floats(tile_.sliced && !steps_.backward ? std::max(band, window) : window);
-        if (steps_.backward) {
-            at.mean = Floats(centrings * band);
-            at.sums = Floats((1 + centrings) * band);
-            at.sliceSums = tile_.sliced ? Floats((1 + centrings) * band) : at.sums;
-            at.moments = at.sliceMoments = at.widths = kNoBuffer;
-        } else {
-            at.sums = Floats(centrings * band);
-            at.moments = Floats((tile_.sliced ? kMomentArrays : 1 + centrings) * band);
-            at.sliceMoments = tile_.sliced ? Floats(kMomentArrays * band) : at.moments;
-            at.widths = Floats(centrings > 0 ? window : 0);
-            at.mean = at.sliceSums = kNoBuffer;
-        }
+        at.mean = Floats(steps_.backward ? centrings * band : 0);
+        at.sums = Floats(steps_.backward ? 0 : centrings * band);
+        at.totals = Floats(tile_.levels * at.arrays * band);
+        at.widths = Floats(!steps_.backward && centrings > 0 ? window : 0);
     }
 
     void PlaceRing(Ring& ring, int64_t slots) {
@@ -198,7 +197,9 @@ private:
                 sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * tile_.pitch : 0, half);
             }
         }
-        const int64_t copies = tiling_.rotation.folded == TableFactor::kWeight ? tableRows_ : tile_.copies;
+        const int64_t copies =
+            tiling_.rotation.folded == TableFactor::kWeight && !tiling_.rotation.tablePerHead ? tableRows_
+                                                                                              : tile_.copies;
         tiling_.factors.copies = static_cast<uint8_t>(copies);
         for (size_t factor = 0; factor < kFactors; ++factor) {
             if (low == (factor >= kSwappedMultiplier)) {

@@ -17,7 +17,6 @@ constexpr double kScalarCyclesPerTile = 400;
 constexpr int64_t kMaxTileRows = int64_t{kMaxRepeats} / kBlockFloats * kBlockFloats;
 // Each band costs a round trip for its statistics, which take Unified Buffer from the tiles.
 constexpr int64_t kTilesPerBand = 8;
-constexpr int64_t kLeastBandRows = 256;
 constexpr int64_t kMostBandRows = 1024;
 constexpr int64_t kMaxExchangedRows = 512;
 // Each unit leaves a row of partial sums. This bounds them by cores and groups, whatever the row count.
@@ -63,10 +62,9 @@ public:
         : geometry_(geometry), costs_(costs), bytesNeeded_(bytesNeeded), chip_(chip), grain_(Grain()) {}
 
     Candidate Best() const {
-        const bool mayBeWhole = geometry_.width <= geometry_.widestSlice;
         const Candidate whole =
-            mayBeWhole ? WithBestParts(Split{1, 1, geometry_.width, 1, 1, geometry_.alwaysSliced})
-                       : Candidate{};
+            geometry_.mayBeWhole ? WithBestParts(Split{1, 1, geometry_.width, 1, 1, geometry_.alwaysSliced})
+                                 : Candidate{};
         return whole.cycles < kNever ? whole : BestSliced();
     }
 
@@ -101,34 +99,33 @@ private:
     }
 
     Candidate BestSliced() const {
-        const int64_t widest = WidestSlice();
-        Candidate best = WithBestParts(Slices(widest, 1, 1));
+        Candidate best = WithBestParts(Slices(1));
         // With few rows, cores share each row rather than idle or each leave a whole row of partial sums.
         const int64_t coresPerGroup = chip_.cores / geometry_.groups;
-        for (int64_t cores = coresPerGroup; cores > 1; cores = coresPerGroup / (coresPerGroup / cores + 1)) {
-            best =
-                Faster(best, WithBestTile(Slices(widest, cores, std::min(coresPerGroup / cores, Grains()))));
+        for (int64_t cores = coresPerGroup; cores > 1;) {
+            Split split = Slices(cores);
+            split.parts = std::min(coresPerGroup / split.teamCores, Grains());
+            best = Faster(best, WithBestTile(split));
+            cores = coresPerGroup / (coresPerGroup / split.teamCores + 1);
         }
         return best;
     }
 
-    // Slices of equal width, at most `widest`, for up to `cores` cores.
-    Split Slices(int64_t widest, int64_t cores, int64_t parts) const {
-        const int64_t wanted = RoundUp64(CeilDiv64(geometry_.width, widest), cores);
-        const int64_t width =
-            std::min(RoundUp64(CeilDiv64(geometry_.width, wanted), geometry_.sliceStep), geometry_.width);
+    // For a team of up to `cores`. Where rows are summed, the team has no say in the slices, and each core
+    // takes a whole branch of their tree: see RowTotals.
+    Split Slices(int64_t cores) const {
+        int64_t width = geometry_.sliceWidth;
+        if (!geometry_.hasStatistics) {
+            const int64_t wanted = RoundUp64(CeilDiv64(geometry_.width, width), cores);
+            width = RoundUp64(CeilDiv64(geometry_.width, wanted), kCopyStep);
+        }
         const int64_t slices = CeilDiv64(geometry_.width, width);
-        const int64_t slicesPerCore = CeilDiv64(slices, cores);
-        return Split{parts, CeilDiv64(slices, slicesPerCore), width, slices, slicesPerCore, true};
-    }
-
-    int64_t WidestSlice() const {
-        TileShape leanest{1, 1, 0, 1, 1, 1, kMaxExchangedRows, kMaxExchangedRows, 0, true};
-        const int64_t most = std::min(geometry_.widestSlice, kMaxInstructionLanes) / geometry_.sliceStep;
-        return geometry_.sliceStep * LargestFitting(most, [&](int64_t steps) {
-                   leanest.pitch = PitchFor(steps * geometry_.sliceStep);
-                   return Fits(leanest);
-               });
+        int64_t run = geometry_.hasStatistics ? 1 : CeilDiv64(slices, cores);
+        while (run * cores < slices) {
+            run *= 2;
+        }
+        return Split{1,      CeilDiv64(slices, run), std::min(width, geometry_.width),
+                     slices, std::min(run, slices),  true};
     }
 
     // The tile barely depends on the number of parts, so one tile ranks them all: each that gives the busiest
@@ -234,21 +231,25 @@ private:
         tile.copies = CeilDiv64(tile.Rows(), chunks.factors);
         tile.sumCopies = CeilDiv64(tile.Rows(), chunks.sums);
         tile.slots = slots;
-        tile.bandRows = BandRows(split, std::max(tile.Rows(), grain_));
+        tile.bandRows = BandRows(split, tile.Rows());
         // Arithmetic on more than a repeat of row values runs on to the end of its last, from any block.
         const bool overruns = tile.Rows() + kBlockFloats > kRepeatFloats;
         const int64_t lanes = tile.bandRows + (overruns ? kRepeatFloats : 0);
         tile.bandLanes = RoundUp64(lanes, lanes > kRepeatFloats ? kRepeatFloats : kBlockFloats);
+        while (split.slicesPerCore >> tile.levels > 0) {
+            ++tile.levels;
+        }
         tile.tableLanes =
             split.teamCores > 1 && geometry_.hasStatistics ? split.teamCores * tile.bandLanes : 0;
         tile.sliced = split.sliced;
         return tile;
     }
 
-    // A multiple of `step`, or a whole unit.
-    int64_t BandRows(const Split& split, int64_t step) const {
+    // Whole tiles and grains, or a whole unit.
+    int64_t BandRows(const Split& split, int64_t tileRows) const {
+        const int64_t step = std::max(tileRows, grain_);
         constexpr int64_t kLongestBand = int64_t{1} << 30;
-        int64_t rows = std::clamp(kTilesPerBand * step, kLeastBandRows, kMostBandRows);
+        int64_t rows = std::clamp(kTilesPerBand * tileRows, kLeastBandRows, kMostBandRows);
         if (split.teamCores > 1 || !geometry_.hasStatistics) {
             rows = kLongestBand;
         } else if (split.sliced) {
@@ -256,7 +257,9 @@ private:
             rows = std::clamp<int64_t>(static_cast<int64_t>(fitting), 2 * int64_t{kBlockFloats}, rows);
         }
         const int64_t unitRows = UnitRows(split);
-        return unitRows <= rows ? unitRows : RoundUp64(EvenStep(unitRows, rows), step);
+        return unitRows <= rows
+                   ? unitRows
+                   : step * EvenStep(CeilDiv64(unitRows, step), std::max<int64_t>(rows / step, 1));
     }
 
     // A second pass finds its rows in L2 if the bands in hand take no more than this.
@@ -267,7 +270,7 @@ private:
         // A pass with a number for each row: see RowOps::Broadcast and NormGrad.
         const int64_t stripes = CeilDiv64(tile.pitch, kRepeatFloats);
         int64_t forRows = 1 + (tile.pitch % kRepeatFloats != 0 || stripes <= 2 ? stripes : tile.Rows());
-        if (costs_.backward && TakesScalars(tile)) {
+        if (costs_.byScalars) {
             forRows = tile.Rows();
         } else if (tile.pitch % kRepeatFloats == 0 && SpreadsRowValues(tile.Rows(), stripes)) {
             forRows = 2 + CeilDiv64(stripes, kBlockFloats);
@@ -279,11 +282,11 @@ private:
                costs_.sumPasses * Real(CeilDiv64(tile.Rows(), tile.sumCopies));
     }
 
-    double CyclesPerRepeat(const TileShape& tile) const {
+    double CyclesPerRepeat() const {
         constexpr double kOfReduction = 1.2;
         constexpr double kOfBroadcast = 1.6;  // with its bank conflicts
         return costs_.passes + costs_.factorPasses + costs_.sumPasses + kOfReduction * costs_.reductions +
-               (costs_.backward && TakesScalars(tile) ? 1 : kOfBroadcast) * costs_.rowPasses;
+               (costs_.byScalars ? 1 : kOfBroadcast) * costs_.rowPasses;
     }
 
     double Cycles(const Split& split, const TileShape& tile) const {
@@ -310,7 +313,7 @@ private:
             Real(Teams(split) * tile.bandRows) * Real(geometry_.width) * costs_.elementBytes <= CacheRoom();
         Work work;
         work.tiles = tiles * passes;
-        work.vectorCycles = repeats * (again * rows * CyclesPerRepeat(tile) + sweeps * columnRows) +
+        work.vectorCycles = repeats * (again * rows * CyclesPerRepeat() + sweeps * columnRows) +
                             instructions * kInstructionCycles;
         work.scalarCycles = instructions * kCallCycles + work.tiles * kScalarCyclesPerTile;
         work.coreBytes = rows * Real(split.sliceWidth) * (costs_.elementBytes + rereadBytes);

@@ -14,9 +14,9 @@ struct RowGeometry {
     int64_t groupRows;
     int64_t innerRows;  // along the last axis: a run, which is evenly spaced in every operand
     int64_t width;
-    int64_t pitch;  // of whole rows in a tile
-    int64_t sliceStep;
-    int64_t widestSlice;
+    int64_t pitch;       // of whole rows in a tile
+    int64_t sliceWidth;  // if rows are sliced. Without statistics it is only the most
+    bool mayBeWhole;
     bool stacksRuns;  // a tile may hold several runs
     bool alwaysSliced;
     bool hasStatistics;
@@ -32,19 +32,15 @@ struct TileShape {
     int64_t slots;      // of the rings of x and of the result; the other two have one
     int64_t bandRows;
     int64_t bandLanes;
+    int64_t levels;      // of the stack in which a core merges its slices' totals
     int64_t tableLanes;  // of each array that the cores of a team exchange
     bool sliced;
 
     int64_t Rows() const { return inner * outer; }
 };
 
-// Whether the backward passes row values as scalars. In a taller tile an instruction for each row would cost
-// more than it saves.
-inline bool TakesScalars(const TileShape& tile) {
-    constexpr int64_t kMaxScalarRows = 16;
-    constexpr int64_t kColumnsPerScalarRow = 32;
-    return tile.Rows() <= kMaxScalarRows && tile.Rows() * kColumnsPerScalarRow <= tile.pitch;
-}
+// A tile of one row never has a longer band, unless a team shares its rows.
+constexpr int64_t kLeastBandRows = 256;
 
 // A sketch of a kernel's steps, for one tile. It only ranks plans; no figure is ever reported from it.
 struct KernelCosts {
@@ -57,7 +53,7 @@ struct KernelCosts {
     double elementBytes;  // moved for each element of x
     double rereadBytes;   // of those, read again in a second pass
     double heldBytes;     // for each column of each unit
-    bool backward;
+    bool byScalars;
 };
 
 using BytesNeeded = std::function<uint64_t(const TileShape&)>;

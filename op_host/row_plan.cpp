@@ -21,26 +21,70 @@ private:
     int64_t steps_ = 0;
 };
 
-RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps) {
+// Whether one row of `columns` fits a tile, with the shared operands all held or, with `inAnyBatch`, also
+// with any of them streamed.
+bool RowFits(RowProblem problem, bool backward, int64_t columns, bool inAnyBatch, const Chip& chip) {
+    constexpr Role kShared[][2] = {{kGate, kGradGate}, {kScale, kGradScale}, {kShift, kGradShift}};
+    const bool sliced = columns < problem.width;
+    const int64_t levels = sliced ? 6 : 1;  // a row of more slices has shorter bands
+    const TileShape row{1, 1,     PitchFor(columns), 1, 1, 1, kLeastBandRows, kLeastBandRows, levels,
+                        0, sliced};
+    problem.sizes = {1, 1, 1, 2};
+    for (uint32_t streamed = 0; streamed < (inAnyBatch ? 1U << std::size(kShared) : 1); ++streamed) {
+        for (size_t index = 0; index < std::size(kShared); ++index) {
+            for (const Role role : kShared[index]) {
+                const bool varies = (streamed >> index & 1U) != 0 && problem.Has(role);
+                problem.operands[role].strides = {0, 0, 0, varies ? problem.width : 0};
+                problem.operands[role].elements = 0;  // so a streamed gradient takes float32 terms
+            }
+        }
+        RowSteps steps = ChooseSteps(problem, backward);
+        ColumnSumPlan sums{};
+        if (LayOut(problem, row, steps, sums) > chip.unifiedBufferBytes) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// Slices set the order of a row's sums, so they follow from its width and its operands' types alone.
+void ChooseSlices(const RowProblem& problem, const RowSteps& steps, const Chip& chip, RowGeometry& geometry) {
+    constexpr int64_t kWidestSummedSlice = 6144;  // wider ones would leave a team few to share
+    int64_t step = kCopyStep;
+    int64_t widest = kMaxInstructionLanes;
+    if (problem.rotation && problem.rotation->acrossHeads) {
+        // A slice is whole heads, each of which must start on a block. An instruction runs along all of them.
+        step = problem.rotation->headWidth;
+        widest = step % kBlockFloats == 0 ? std::min(widest, step * kMaxRepeats) : step;
+    }
+    // The backward's whole rows need only fit while its operands are held. If streaming them then takes too
+    // much room, slices of a power of two give the same bits.
+    geometry.sliceWidth = kNeverSlicedWidth;
+    geometry.mayBeWhole = problem.width <= widest && (problem.width <= kNeverSlicedWidth ||
+                                                      RowFits(problem, steps.backward, problem.width,
+                                                              !steps.backward || !steps.normalises, chip));
+    if (!geometry.mayBeWhole) {
+        widest = std::min(widest, steps.normalises ? kWidestSummedSlice : widest);
+        const int64_t most = LargestFitting(std::min(widest, problem.width) / step, [&](int64_t count) {
+            return RowFits(problem, steps.backward, count * step, true, chip);
+        });
+        const int64_t all = CeilDiv64(problem.width, step);
+        geometry.sliceWidth = step * (steps.normalises ? CeilDiv64(all, CeilDiv64(all, most)) : most);
+    }
+}
+
+RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps, const Chip& chip) {
     RowGeometry geometry{};
     geometry.groups = problem.Rows(0, steps.groupAxes);
     geometry.groupRows = problem.Rows(steps.groupAxes);
     geometry.innerRows = problem.sizes.back();
     geometry.width = problem.width;
     geometry.pitch = steps.pitch;
-    geometry.stacksRuns = true;
-    geometry.sliceStep = kCopyStep;
-    geometry.widestSlice = kMaxRowWidth;
+    geometry.stacksRuns = !problem.rotation || !problem.rotation->acrossHeads;
     geometry.hasStatistics = steps.normalises;
     // A gated residual or a gate alone is compiled only with slices, which cost it nothing.
     geometry.alwaysSliced = !steps.normalises && !problem.rotation;
-    if (problem.rotation && problem.rotation->acrossHeads) {
-        // A slice is whole heads, each of which must start on a block. An instruction runs along all of them.
-        const int64_t head = problem.rotation->headWidth;
-        geometry.stacksRuns = false;
-        geometry.sliceStep = head;
-        geometry.widestSlice = head % kBlockFloats == 0 ? head * kMaxRepeats : head;
-    }
+    ChooseSlices(problem, steps, chip, geometry);
     return geometry;
 }
 
@@ -81,16 +125,14 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
     if (hasTiles) {
         const auto bytesFor = [&](const TileShape& tile) { return LayOut(problem, tile, steps, sums); };
         const TileShape tile =
-            PartitionRows(GeometryOf(problem, steps), CostsOf(problem, steps), bytesFor, chip, cut);
+            PartitionRows(GeometryOf(problem, steps, chip), CostsOf(problem, steps), bytesFor, chip, cut);
         std::copy(problem.sizes.begin(), problem.sizes.end(), cut.sizes);
         rows.totalBytes = static_cast<uint32_t>(
             LayOut(problem, tile, steps, sums, chip.unifiedBufferBytes - bytesFor(tile)));
-        rows.byScalars = backward && TakesScalars(tile);
         steps.key |= tile.sliced ? kKeySliced : 0;
 
         // The teams exchange their row values at its start.
-        workspace.Take((backward ? kRowSumArrays : kMomentArrays) * tile.tableLanes * cut.teams *
-                       kFloatBytes);
+        workspace.Take(rows.rowValues.arrays * tile.tableLanes * cut.teams * kFloatBytes);
         for (size_t sum = 0; sum < kColumnSums; ++sum) {
             sums.workspaceAt[sum] =
                 workspace.Take(steps.sums[sum] ? cut.parts * cut.groups * cut.width * kFloatBytes : 0);

@@ -11,6 +11,9 @@ namespace {
 // them again for every row.
 constexpr int64_t kLeastForwardGroup = 8192;
 
+// A tile of narrower rows has so many that an instruction for each would cost more than it saves.
+constexpr int64_t kLeastWidthForScalars = 512;
+
 class StepChooser {
 public:
     StepChooser(const RowProblem& problem, bool backward) : problem_(problem), tiling_(steps_.tiling) {
@@ -79,6 +82,7 @@ public:
     }
 
     RowSteps Backward() {
+        tiling_.byScalars = problem_.width >= kLeastWidthForScalars;
         Stream(tiling_.earlyIn, kX);
         Stream(tiling_.earlyIn, kGrad);
         if (problem_.rotation) {
@@ -269,7 +273,8 @@ private:
 
     void ChooseTableFactor() {
         RotationPlan& plan = tiling_.rotation;
-        if (steps_.normalises && !steps_.factors[kAddend] && !plan.tablePerHead &&
+        // Where a row is one head, the batch decides whether rows share a table. It must not change the bits.
+        if (steps_.normalises && !steps_.factors[kAddend] && !(plan.acrossHeads && plan.tablePerHead) &&
             plan.turned == plan.headWidth) {
             const TableFactor perHead =
                 steps_.factors[kMultiplier] ? TableFactor::kWeight : TableFactor::kNone;
@@ -331,7 +336,8 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.smallSteps = 4 + centrings;
     }
     if (problem.rotation) {
-        const bool foldsWeight = tiling.rotation.folded == TableFactor::kWeight;
+        const bool foldsWeight =
+            tiling.rotation.folded == TableFactor::kWeight && !tiling.rotation.tablePerHead;
         costs.passes += tiling.rotation.pairing == Pairing::kSwapWords ? 1.5 : -1;
         costs.factorPasses -= foldsWeight ? 2 : 0;
         costs.smallSteps += foldsWeight ? 10 : 8;
@@ -342,7 +348,7 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.passes += steps.backward ? (isGelu ? 18 : 11) + 1 : isGelu ? 11 : 8;
         costs.factorPasses += steps.backward && steps.factors[kMultiplier] ? 1 : 0;
     }
-    costs.backward = steps.backward;
+    costs.byScalars = tiling.byScalars;
     const double early = BytesIn(tiling, tiling.earlyIn);
     costs.elementBytes = early + BytesIn(tiling, tiling.lateIn) + BytesIn(tiling, tiling.earlyOut) +
                          BytesIn(tiling, tiling.lateOut);

@@ -33,15 +33,21 @@ public:
     // dst[at + row] = the sum (kAdd) or maximum (kMax) of that row. The rest of the last block of dst may
     // get garbage. Block reductions take a cycle for 64 lanes and whole-repeat reductions seven, so the
     // latter do at most the last step.
+    //
+    // The order of a sum follows from the tile's columns alone. With `inPairs` it is a tree of neighbouring
+    // pairs, which may take an instruction or two more.
     template <Op kOp>
-    __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile,
-                                  uint32_t at = 0) const {
+    __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Tile& tile, uint32_t at = 0,
+                                  bool inPairs = false) const {
         Rows left{data, tile.rows, tile.columns, tile.pitch};
         for (uint32_t level = 0; left.columns > kRepeatFloats; ++level) {
             // Folding overwrites its input, so it is for scratch only.
-            if (level > 0 && FoldsCheaply(left)) {
+            if (level > 0 && !inPairs && FoldsCheaply(left)) {
                 FoldStripes<kOp>(left);
                 break;
+            }
+            if (level > 0 && left.count == 1 && left.columns % kBlockFloats == 0) {
+                left.pitch = RoundUp(left.pitch, kRepeatFloats);  // the scratch has room, and it saves a step
             }
             ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
         }
@@ -115,11 +121,10 @@ private:
         AscendC::PipeBarrier<PIPE_V>();
     }
 
-    // Folding takes an instruction for each further stripe of 64 columns. Shrinking takes one, or one for
-    // each row and one for a partial stripe, and may need a fold after it.
+    // Folding takes an instruction for each further stripe of 64 columns. Shrinking takes one if the pitch is
+    // whole stripes, and else up to one for each.
     __aicore__ static inline bool FoldsCheaply(const Rows& rows) {
-        const uint32_t shrinking = rows.pitch % kRepeatFloats == 0 ? 1 : rows.count + 1;
-        return CeilDiv(rows.columns, kRepeatFloats) - 1 <= shrinking;
+        return rows.columns <= (rows.pitch % kRepeatFloats == 0 ? 2 : 4) * kRepeatFloats;
     }
 
     template <Op kOp>

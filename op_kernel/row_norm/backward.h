@@ -86,10 +86,10 @@ public:
 
     __aicore__ inline void CloseColumns(const Visit& visit) const { sums_.Close<Key::kSliced>(visit); }
 
-    __aicore__ inline void MergeSlice(bool first, bool last) const {
+    __aicore__ inline void MergeSlice(const Visit& visit, uint32_t merges, bool last) const {
         if constexpr (Key::kNormalises) {
             if (bench_.tiling.partition.lastPass == kFinishPass) {
-                norm_.MergeSlice(first, last);
+                norm_.MergeSlice(visit, merges, last);
             }
         }
     }
@@ -109,22 +109,20 @@ private:
             Compute<Op::kMul>(bench_.Product(), bench_.Values(), bench_.Spare(), RepeatsOver(tile));
             store_.TakeProduct(tile, sums_);
         }
+        store_.FoldFactors(tile);
         if (!projects) {
             return;
         }
         // Multiplies and sums dy * z, then dy. As a loop, the long code of the row reduction stands once.
-        for (uint32_t sum = NormGrad::kOfProduct; sum <= NormGrad::kOfGrad; ++sum) {
-            const bool ofGrad = sum == NormGrad::kOfGrad;
+        for (uint32_t sum = kOfProduct; sum <= kOfGrad; ++sum) {
+            const bool ofGrad = sum == kOfGrad;
             const bool needed = sum < norm_.RowSums();
             const Floats terms = ofGrad ? bench_.Values() : bench_.Product();
             if (ofGrad && !needed && !finishes) {
                 break;
             }
-            if (ofGrad) {
-                store_.Modulate(terms, tile);
-            }
             if (ofGrad || measures) {
-                bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
+                store_.Weigh(terms, tile, ofGrad);
             }
             if (needed && measures) {
                 norm_.SumRows(sum, terms, visit);

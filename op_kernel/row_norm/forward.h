@@ -66,9 +66,9 @@ public:
 
     __aicore__ inline void CloseColumns(const Visit& /*visit*/) const {}
 
-    __aicore__ inline void MergeSlice(bool first, bool last) const {
+    __aicore__ inline void MergeSlice(const Visit& visit, uint32_t merges, bool last) const {
         if constexpr (Key::kNormalises) {
-            norm_.MergeSlice(first, last);
+            norm_.MergeSlice(visit, merges, last);
         }
     }
 

@@ -56,6 +56,10 @@ constexpr int64_t kWorkspaceStep = 512;
 
 constexpr uint32_t kRowAxes = 4;
 
+// A row of up to this many columns fits a tile whatever its operands. The backward sums a wider one in pairs,
+// so that slices of this width give it the same bits.
+constexpr uint32_t kNeverSlicedWidth = 2048;
+
 // RepeatParameters() copies this many at a time.
 constexpr uint32_t kRepeatedColumns = 4096;
 
@@ -132,17 +136,17 @@ struct ColumnFactorPlan {
     Fold folds[kMaxFolds];
 };
 
-// Arrays with one value for each row of a band, but for the last two, which are for each row of a tile.
+// Arrays with one value for each row of a band, but for `widths` and `spare`, which are for each row of a
+// tile.
 struct RowValues {
     Buffer mean;  // backward
     Buffer rstd;
-    Buffer sums;       // forward: of x, then of x less its mean. Backward: see NormGrad
-    Buffer sliceSums;  // backward: the same, of the present slice
-    Buffer moments;    // forward: see Moments
-    Buffer sliceMoments;
-    Buffer table;  // of a team's exchange. It overlays buffers that are idle between the passes
+    Buffer sums;    // forward: of x, then of x less its mean
+    Buffer totals;  // see RowTotals
+    Buffer table;   // of a team's exchange. It overlays buffers that are idle between the passes
     Buffer widths;
     Buffer spare;
+    uint8_t arrays;  // in each level of the totals
 };
 constexpr uint32_t kMomentArrays = 4;
 constexpr uint32_t kRowSumArrays = 2;

@@ -22,6 +22,7 @@ struct Visit {
     uint32_t outer;
     uint32_t column;
     uint32_t slice;
+    uint32_t level;  // of RowTotals, which the slice is measured into
     Pass pass;
     int64_t unit;
     int64_t partialSumRow;  // of the unit, in [part][group]
@@ -111,12 +112,22 @@ private:
         }
         if constexpr (kSliced) {
             if (visit.pass == kMeasurePass) {
-                kernel.MergeSlice(OpensPass(visit), visit.slice == lastSlice_);
+                const bool last = visit.slice == lastSlice_;
+                kernel.MergeSlice(visit, last ? visit.level : visit.level + 1 - Level(visit.slice + 1), last);
             }
         }
         if (!kSliced || (visit.pass == cut_.lastPass && visit.slice == 0)) {
             kernel.StoreBand(visit);
         }
+    }
+
+    // The core's earlier slices have merged into one total for each set bit of their number.
+    __aicore__ inline uint32_t Level(uint32_t slice) const {
+        uint32_t level = 0;
+        for (uint32_t before = slice - firstSlice_; kSliced && before > 0; before &= before - 1) {
+            ++level;
+        }
+        return level;
     }
 
     __aicore__ inline int64_t UnitsBefore(uint32_t team) const {
@@ -172,6 +183,7 @@ private:
             visit.band = RowRange{visit.row, Smaller<int64_t>(visit.row + cut_.bandRows, visit.unitRows.end)};
         }
         visit.row = visit.band.begin;
+        visit.level = Level(visit.slice);
         visit.column = visit.slice * cut_.sliceWidth;
         visit.tile.stride = cut_.width;
         visit.tile.columns = Smaller(cut_.sliceWidth, cut_.width - visit.column);

@@ -41,7 +41,7 @@ struct Steps {
 
     using Load = typename Either<(kKey & kKeyResidual) != 0, ResidualLoad, PlainLoad>::Type;
     using Middle = typename Either<kNormalises, Norm<kSliced>, NoNorm>::Type;
-    using MiddleGrad = typename Either<kNormalises, NormGrad, NoNorm>::Type;
+    using MiddleGrad = typename Either<kNormalises, NormGrad<kSliced>, NoNorm>::Type;
     using Ungated = typename Either<kRotates, Rotation, Modulation<(kKey & kKeyTokenModulation) != 0>>::Type;
     using Store = typename Either<kGates, Gating, Ungated>::Type;
 

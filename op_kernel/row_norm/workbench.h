@@ -95,24 +95,6 @@ public:
         }
     }
 
-    // Shares `arrays` arrays of bandLanes among the cores of a team. Each core ends with all of them in the
-    // table, as [array][core of the team][lane]. Every core of the launch must call this.
-    __aicore__ inline Floats Exchange(const Floats& own, uint32_t arrays) const {
-        const RowPartition& cut = tiling.partition;
-        const GlobalArray workspace = operands.Workspace(0);
-        const Floats table = At(tiling.rowValues.table);
-        const int64_t member = AscendC::GetBlockIdx() % cut.teamCores;
-        const int64_t tableAt = (AscendC::GetBlockIdx() - member) * arrays * cut.bandLanes;
-        const uint32_t tablePitch = cut.teamCores * cut.bandLanes;
-        Fence<HardEvent::V_MTE3>();
-        workspace.CopyOut(
-            own, Tile{tableAt + member * cut.bandLanes, tablePitch, arrays, cut.bandLanes, cut.bandLanes});
-        AscendC::SyncAll();
-        workspace.CopyIn(table, RowTile(tableAt, arrays * tablePitch));
-        Fence<HardEvent::MTE2_V>();
-        return table;
-    }
-
     const RowTiling& tiling;
     const Operands& operands;
     RowOps rowOps;

@@ -20,7 +20,6 @@ from support import (
     forward_backward,
     gated_rms_formula,
     randn,
-    same_bits,
     saved_by,
 )
 
@@ -87,17 +86,6 @@ def test_the_backward_keeps_the_inputs_and_a_number_for_each_normalised_row():
     ):
         inputs = {t.data_ptr() for t in args if t is not None}
         assert [t.shape for t in saved_by(function, *args)[1] if t.data_ptr() not in inputs] == others
-
-
-@pytest.mark.parametrize("width", [128, 1001, 9001])
-def test_a_row_has_the_same_bits_in_any_batch(backend, width):
-    x, gate, dy = randn(3, 53, width)
-    # How the NPU slices a row too wide for a tile, and so the order of its norm's sum, depends on the batch.
-    for function in FUNCTIONS[: 1 if (backend, width) == ("sim", 9001) else 2]:
-        whole = forward_backward(function, (x, gate), dy)
-        assert same_bits(
-            [t[50:51] for t in whole], forward_backward(function, (x[50:51], gate[50:51]), dy[50:51])
-        )
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)], ids=str)

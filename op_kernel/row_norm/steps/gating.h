@@ -129,8 +129,13 @@ public:
         sums.Add(kSumOfProduct, bench_.Product(), tile);
     }
 
-    __aicore__ inline void Modulate(const Floats& data, const Tile& tile) const {
-        Update<Op::kMul>(data, Activated(), RepeatsOver(tile));
+    __aicore__ inline void FoldFactors(const Tile& /*tile*/) const {}
+
+    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool ofGrad) const {
+        if (ofGrad) {
+            Modulate(terms, tile);
+        }
+        bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
     }
 
 private:
@@ -141,6 +146,10 @@ private:
     __aicore__ inline Floats Gates() const { return bench_.Product(); }
     __aicore__ inline Floats Activated() const { return bench_.At(bench_.tiling.modulation); }
     __aicore__ inline Floats Slopes() const { return bench_.At(bench_.tiling.scaleTerm); }
+
+    __aicore__ inline void Modulate(const Floats& data, const Tile& tile) const {
+        Update<Op::kMul>(data, Activated(), RepeatsOver(tile));
+    }
 
     // dst = -u. For gelu_tanh, `ratio` gets -u / g on the way.
     __aicore__ inline void NegatedLogit(const Floats& dst, const Floats& ratio, const Repeats& over) const {

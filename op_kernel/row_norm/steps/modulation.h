@@ -4,6 +4,7 @@
 // however many there are. The backward then needs only A = sum of dy and C = sum of dy * z over each group:
 //     pd_shift = A        pd_scale = weight * C + bias * A        pd_bias = m * A        pd_weight = m * C
 // With kPerToken, scale or shift may be streamed instead, and those formulas apply to each row by itself.
+// The batch decides whether they are, so a streamed operand is folded in the order that a held one is.
 #ifndef NK_ROW_NORM_STEPS_MODULATION_H
 #define NK_ROW_NORM_STEPS_MODULATION_H
 
@@ -32,20 +33,32 @@ public:
             norm.Centre(values, visit);
         }
         norm.Normalise(values, visit);
-        bench_.Apply<Op::kMul>(kMultiplier, values, tile);
-        bench_.Apply<Op::kAdd>(kAddend, values, tile);
+        const Floats spare = bench_.Spare();
         if constexpr (kPerToken) {
-            const Floats spare = bench_.Spare();
             bench_.lateIn.Acquire();
-            if (ScaleIsStreamed()) {
-                WidenScale(bench_.lateIn, spare, tile);
-                Update<Op::kMul>(values, spare, RepeatsOver(tile));
+        }
+        if (ScaleIsStreamed()) {
+            WidenScale(bench_.lateIn, Multipliers(), tile);
+            if (bench_.Holds(kAddend)) {
+                bench_.Held(kAddend).template Apply<Op::kMul>(ScaleTerm(), Multipliers(), tile);
             }
-            if (bench_.Streams(kShift)) {
-                bench_.lateIn.Widen(kShift, spare, RepeatsOver(tile));
-                Update<Op::kAdd>(values, spare, RepeatsOver(tile));
-            }
+        }
+        FoldFactors(tile);
+        Weigh(values, tile, true);
+        const bool shifts = kPerToken && bench_.Streams(kShift);
+        if (shifts) {
+            bench_.lateIn.Widen(kShift, spare, RepeatsOver(tile));
+        }
+        if constexpr (kPerToken) {
             bench_.lateIn.Release();
+        }
+        if (ScaleIsStreamed() && bench_.Holds(kAddend)) {
+            Update<Op::kAdd>(shifts ? spare : values, ScaleTerm(), RepeatsOver(tile));
+        } else {
+            bench_.Apply<Op::kAdd>(kAddend, shifts ? spare : values, tile);
+        }
+        if (shifts) {
+            Update<Op::kAdd>(values, spare, RepeatsOver(tile));
         }
     }
 
@@ -62,10 +75,7 @@ public:
         const Floats dy = bench_.Values();
         sums.Add(kSumOfGrad, dy, tile);
         if constexpr (kPerToken) {
-            if (sums.Wants(kSumOfModulatedGrad)) {
-                Compute<Op::kMul>(bench_.Product(), dy, Multipliers(), RepeatsOver(tile));
-                sums.Add(kSumOfModulatedGrad, bench_.Product(), tile);
-            }
+            AddModulated(sums, kSumOfModulatedGrad, dy, tile);
             if (bench_.Holds(kAddend)) {
                 bench_.Held(kAddend).template Apply<Op::kMul>(ScaleTerm(), dy, tile);
             }
@@ -76,7 +86,7 @@ public:
         }
     }
 
-    // And from dy * z, which is in the product tile. That is left times any streamed m.
+    // And from dy * z, which is in the product tile.
     __aicore__ inline void TakeProduct(const Tile& tile, const ColumnSums& sums) const {
         if constexpr (kPerToken) {
             if (bench_.Streams(kGradScale)) {
@@ -84,13 +94,22 @@ public:
             }
             bench_.earlyOut.Send(tile);
         }
-        Modulate(bench_.Product(), tile);
-        sums.Add(kSumOfProduct, bench_.Product(), tile);
+        AddModulated(sums, kSumOfProduct, bench_.Product(), tile);
     }
 
-    __aicore__ inline void Modulate(const Floats& data, const Tile& tile) const {
+    // From here on a streamed m is times the weight.
+    __aicore__ inline void FoldFactors(const Tile& tile) const {
         if (ScaleIsStreamed()) {
-            Update<Op::kMul>(data, Multipliers(), RepeatsOver(tile));
+            bench_.Apply<Op::kMul>(kMultiplier, Multipliers(), tile);
+        }
+    }
+
+    // terms *= m * weight
+    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool /*ofGrad*/) const {
+        if (ScaleIsStreamed()) {
+            Update<Op::kMul>(terms, Multipliers(), RepeatsOver(tile));
+        } else {
+            bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
         }
     }
 
@@ -102,6 +121,16 @@ private:
     __aicore__ inline void WidenScale(const InputRing& ring, const Floats& dst, const Tile& tile) const {
         ring.Widen(kScale, dst, RepeatsOver(tile));
         Offset(dst, dst, bench_.tiling.scaleOffset, RepeatsOver(tile));
+    }
+
+    // Adds the terms, times any streamed m.
+    __aicore__ inline void AddModulated(const ColumnSums& sums, ColumnSum sum, const Floats& terms,
+                                        const Tile& tile) const {
+        const bool modulates = ScaleIsStreamed() && sums.Wants(sum);
+        if (modulates) {
+            Compute<Op::kMul>(ScaleTerm(), terms, Multipliers(), RepeatsOver(tile));
+        }
+        sums.Add(sum, modulates ? ScaleTerm() : terms, tile);
     }
 
     // With a streamed scale the multiplier is the weight alone, and ScaleTerm() holds bias * dy.

@@ -5,8 +5,7 @@
 #ifndef NK_ROW_NORM_STEPS_NORM_H
 #define NK_ROW_NORM_STEPS_NORM_H
 
-#include "../moments.h"
-#include "../workbench.h"
+#include "../row_totals.h"
 
 namespace nk {
 
@@ -24,7 +23,7 @@ template <bool kSliced>
 class Norm {
 public:
     __aicore__ inline explicit Norm(const Workbench& bench)
-        : bench_(bench), tiling_(bench.tiling), at_(bench.tiling.rowValues) {}
+        : bench_(bench), tiling_(bench.tiling), at_(bench.tiling.rowValues), totals_(bench) {}
 
     __aicore__ inline void Open(const Visit& visit, bool band, bool columns) const {
         if (band) {
@@ -36,8 +35,9 @@ public:
             Fill(bench_.At(at_.widths), CountAsFloat(visit.tile.columns),
                  RoundUp(cut.tileInner * cut.tileOuter + kBlockFloats, kRepeatFloats));
         }
-        if (kSliced && visit.pass == kMeasurePass) {
-            MomentsAt(at_.sliceMoments).Reset(visit.tile.columns);
+        if (kSliced && visit.pass == kMeasurePass && tiling_.centrings > 0) {
+            Fill(totals_.At(kOffset, visit.level), 0.0F, BandLanes());
+            Fill(totals_.At(kCount, visit.level), CountAsFloat(visit.tile.columns), BandLanes());
         }
     }
 
@@ -45,7 +45,7 @@ public:
     // into noise, so the plan may ask for a second centring.
     __aicore__ inline void Measure(const Visit& visit) const {
         const Floats values = bench_.Values();
-        const Floats moments = bench_.At(at_.sliceMoments);
+        const Floats moments = totals_.At(kSquares, kSliced ? visit.level : 0);
         const uint32_t lane = BandLane(visit);
         const Window window = WindowAround(lane, visit.tile.rows);
         for (uint32_t round = 0;; ++round) {
@@ -65,21 +65,12 @@ public:
         }
     }
 
-    __aicore__ inline void MergeSlice(bool first, bool last) const {
-        const Moments total = MomentsAt(at_.moments);
-        if (first) {
-            total.CopyFrom(MomentsAt(at_.sliceMoments), BandLanes());
-        } else {
-            total.Absorb(MomentsAt(at_.sliceMoments), BandLanes());
-        }
-        const uint32_t cores = tiling_.partition.teamCores;
-        if (last && cores > 1) {
-            const Moments all(bench_.Exchange(total.squares, kMomentArrays), cores * BandLanes());
-            all.Fold(cores, BandLanes());
-            total.CopyFrom(all, BandLanes());
-        }
+    __aicore__ inline void MergeSlice(const Visit& visit, uint32_t merges, bool last) const {
+        totals_.Merge(visit, merges, last);
         if (last) {
-            Update<Op::kAdd>(total.pivot, total.offset, RepeatsOver(Window{0, BandLanes()}));
+            if (tiling_.centrings > 0) {
+                Update<Op::kAdd>(Means(), totals_.At(kOffset), RepeatsOver(Window{0, BandLanes()}));
+            }
             FindRstd(Window{0, BandLanes()});
         }
     }
@@ -105,10 +96,10 @@ public:
     __aicore__ inline void StoreBand(const Visit& visit) const {
         const Tile place = RowTile(visit.band.begin, BandRows(visit));
         if (!kSliced && tiling_.centrings > 1) {
-            Update<Op::kAdd>(Means(), Means()[BandLanes()], RepeatsOver(Window{0, BandLanes()}));
+            Update<Op::kAdd>(Means(), totals_.At(kOffset), RepeatsOver(Window{0, BandLanes()}));
         }
         // A sliced band goes on using its rstd and means after this, but not its sums of squares.
-        const Floats variance = bench_.At(at_.moments);
+        const Floats variance = totals_.At(kSquares);
         if (tiling_.spreadIsVariance) {
             Scale(variance, variance, tiling_.inverseWidth, place.columns);
         }
@@ -121,20 +112,18 @@ public:
 
 private:
     __aicore__ inline uint32_t BandLanes() const { return tiling_.partition.bandLanes; }
-    __aicore__ inline Moments MomentsAt(Buffer buffer) const {
-        return Moments(bench_.At(buffer), BandLanes());
-    }
-    __aicore__ inline Floats Means() const { return bench_.At(at_.moments)[BandLanes()]; }
+    __aicore__ inline Floats Means() const { return totals_.At(kPivot); }
 
     __aicore__ inline void FindRstd(const Window& window) const {
         const Floats spare = bench_.At(at_.spare);
-        Scale(spare, bench_.At(at_.moments)[window.first], tiling_.inverseWidth, RepeatsOver(window));
+        Scale(spare, totals_.At(kSquares)[window.first], tiling_.inverseWidth, RepeatsOver(window));
         InverseRoot(bench_.At(at_.rstd)[window.first], spare, spare, tiling_.epsilon, RepeatsOver(window));
     }
 
     const Workbench& bench_;
     const RowTiling& tiling_;
     const RowValues& at_;
+    RowTotals<true> totals_;
 };
 
 }  // namespace nk

@@ -3,7 +3,8 @@
 //     pd_x = grad - mean_H(grad) - centred * rstd^2 * mean_H(dy * z * multiplier)
 //
 // On long rows each row's number is an instruction's scalar operand, which saves a pass (Axpy) and the bank
-// conflicts of a broadcast. Short rows broadcast. grad is in the values tile, and centred in the spare one.
+// conflicts of a broadcast. Short rows broadcast. The chip may round Axpy only once, so the width alone
+// decides. grad is in the values tile, and centred in the spare one.
 #ifndef NK_ROW_NORM_STEPS_NORM_GRAD_H
 #define NK_ROW_NORM_STEPS_NORM_GRAD_H
 
@@ -11,13 +12,14 @@
 
 namespace nk {
 
+// The two arrays of row sums.
+enum RowSum : uint8_t { kOfProduct, kOfGrad };
+
+template <bool kSliced>
 class NormGrad {
 public:
-    // The two arrays of row sums.
-    enum RowSum : uint8_t { kOfProduct, kOfGrad };
-
     __aicore__ inline explicit NormGrad(const Workbench& bench)
-        : bench_(bench), tiling_(bench.tiling), at_(bench.tiling.rowValues) {
+        : bench_(bench), tiling_(bench.tiling), at_(bench.tiling.rowValues), totals_(bench) {
         for (AscendC::TEventID& event : summed_) {
             event = GetTPipePtr()->AllocEventID<HardEvent::V_S>();
         }
@@ -29,7 +31,7 @@ public:
         }
     }
 
-    __aicore__ inline uint32_t RowSums() const { return Centred() ? kRowSumArrays : 1; }
+    __aicore__ inline uint32_t RowSums() const { return at_.arrays; }
 
     __aicore__ inline void RequestBand(const Visit& visit) const {
         const Tile place = RowTile(visit.band.begin, BandRows(visit));
@@ -41,7 +43,7 @@ public:
 
     __aicore__ inline void OpenBand(const Visit& visit) const {
         if (tiling_.spreadIsVariance) {
-            InverseRoot(Rstd(), Rstd(), bench_.At(at_.sums), tiling_.epsilon,
+            InverseRoot(Rstd(), Rstd(), Sums(kOfProduct), tiling_.epsilon,
                         RepeatsOver(Window{0, BandLanes()}));
         }
         if (tiling_.byScalars) {
@@ -73,8 +75,8 @@ public:
     }
 
     __aicore__ inline void SumRows(uint32_t sum, const Floats& terms, const Visit& visit) const {
-        bench_.rowOps.Reduce<Op::kAdd>(bench_.At(at_.sliceSums)[sum * BandLanes()], terms, visit.tile,
-                                       BandLane(visit));
+        bench_.rowOps.Reduce<Op::kAdd>(totals_.At(sum, kSliced ? visit.level : 0), terms, visit.tile,
+                                                BandLane(visit), tiling_.partition.width > kNeverSlicedWidth);
     }
 
     // Each sum is announced as soon as it is issued, and other vector work is queued before Project() waits
@@ -85,21 +87,8 @@ public:
         }
     }
 
-    __aicore__ inline void MergeSlice(bool first, bool last) const {
-        const Floats sums = bench_.At(at_.sums);
-        if (first) {
-            Fill(sums, 0.0F, RowSums() * BandLanes());
-        }
-        Update<Op::kAdd>(sums, bench_.At(at_.sliceSums), RepeatsOver(RowSums() * BandLanes()));
-        const uint32_t cores = tiling_.partition.teamCores;
-        if (last && cores > 1) {
-            const Floats table = bench_.Exchange(sums, RowSums());
-            for (uint32_t sum = 0; sum < RowSums(); ++sum) {
-                const Floats shares = table[sum * cores * BandLanes()];
-                FoldRows<Op::kAdd>(shares, cores, BandLanes());
-                Assign(sums[sum * BandLanes()], shares, BandLanes());
-            }
-        }
+    __aicore__ inline void MergeSlice(const Visit& visit, uint32_t merges, bool last) const {
+        totals_.Merge(visit, merges, last);
     }
 
     // Turns grad into pd_x. centred may be overwritten.
@@ -115,7 +104,7 @@ private:
     __aicore__ inline bool Centred() const { return tiling_.centrings > 0; }
     __aicore__ inline uint32_t BandLanes() const { return tiling_.partition.bandLanes; }
     __aicore__ inline Floats Rstd() const { return bench_.At(at_.rstd); }
-    __aicore__ inline Floats Sums(RowSum sum) const { return bench_.At(at_.sums)[sum * BandLanes()]; }
+    __aicore__ inline Floats Sums(RowSum sum) const { return totals_.At(sum); }
 
     __aicore__ inline void ProjectByScalars(const Tile& tile, uint32_t lane) const {
         const auto count = static_cast<int32_t>(tile.pitch);
@@ -154,6 +143,7 @@ private:
     const Workbench& bench_;
     const RowTiling& tiling_;
     const RowValues& at_;
+    RowTotals<false> totals_;
     AscendC::TEventID summed_[kRowSumArrays];
 };
 

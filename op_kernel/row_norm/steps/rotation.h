@@ -105,7 +105,11 @@ public:
         sums.Add(kSumOfProduct, bench_.Product(), tile);
     }
 
-    __aicore__ inline void Modulate(const Floats& /*data*/, const Tile& /*tile*/) const {}
+    __aicore__ inline void FoldFactors(const Tile& /*tile*/) const {}
+
+    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool /*ofGrad*/) const {
+        bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
+    }
 
 private:
     __aicore__ inline bool SwapsWords() const { return plan_.pairing == Pairing::kSwapWords; }
