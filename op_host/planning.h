@@ -103,7 +103,8 @@ public:
             Floats(pitch > kRepeatFloats ? RoundUp64(rows * blockResults, kRepeatFloats) : 0);
         scratch.repeatResults =
             Floats(blockResults > kRepeatFloats ? RoundUp64(rows * repeatResults, kRepeatFloats) : 0);
-        scratch.rowBlocks = Floats(RoundUp64(rows, kBlockFloats) * kBlockFloats);
+        scratch.rowBlocks = Floats(RoundUp64(rows, kBlockFloats) * kBlockFloats *
+                                   (pitch < 2 * int64_t{kRepeatFloats} ? 1 : 2));
         return scratch;
     }
 

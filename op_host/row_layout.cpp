@@ -22,6 +22,7 @@ public:
           steps_(steps),
           tiling_(steps.tiling),
           lanes_(tile.Rows() * tile.pitch),
+          sharedLanes_(problem.sharesRuns ? tile.outer * tile.pitch : lanes_),
           tableRows_(problem.rotation ? TableRows() : 0) {}
 
     // `slack` floats are left out before the rings, and as many after them.
@@ -47,21 +48,17 @@ public:
             PlaceRotation();
         }
         PlaceRing(tiling_.earlyIn, tile_.slots);
+        const bool unpacks = tiling_.earlyIn.packed != 0;
+        tiling_.unpacking =
+            unpacks ? Floats(lanes_ * BytesOf(tiling_.arrays[kX].type) / tiling_.unpackedBytes) : 0;
         if (!spareComesEarly) {
             PlaceScratch();
         }
         PlaceRing(tiling_.lateOut, tile_.slots);
         Floats(slack);
-        // A gate's activation and its slope take the tiles of a streamed scale.
         const bool gates = steps_.backward && problem_.activation;
-        const bool perToken = steps_.backward && steps_.Streams(kScale);
-        const bool weighs = steps_.factors[kAddend] || (steps_.backward && steps_.factors[kMultiplier]) ||
-                            steps_.sums[kSumOfProduct] || steps_.sums[kSumOfModulatedGrad];
-        tiling_.modulation = Floats(perToken || gates ? lanes_ : 0, BankHalf::kHigh);
-        tiling_.scaleTerm =
-            gates ? Floats(lanes_, BankHalf::kHigh)
-                  : Floats((steps_.Streams(kScale) || steps_.Streams(kGradScale)) && weighs ? lanes_ : 0,
-                           BankHalf::kLow);
+        tiling_.gating.activated = Floats(gates ? lanes_ : 0, BankHalf::kHigh);
+        tiling_.gating.slopes = Floats(gates ? lanes_ : 0, BankHalf::kHigh);
         const bool isSteep = problem_.activation == Activation::kGeluTanh && steps_.Streams(kGradGate);
         tiling_.gating.steepness = Floats(isSteep ? lanes_ : 0, BankHalf::kHigh);
         tiling_.gating.ones = Floats(gates ? kRepeatFloats : 0);
@@ -77,7 +74,7 @@ public:
         } else {
             tiling_.spare = Floats(lanes_, BankHalf::kHigh);
         }
-        tiling_.modulation = steps_.backward ? tiling_.modulation : tiling_.spare;
+        PlaceShares();
         return tableRows_ * tiling_.rotation.entryPitch > kMaxInstructionLanes ? UINT64_MAX : ub_.Bytes();
     }
 
@@ -96,7 +93,9 @@ private:
     void PlaceScratch() {
         tiling_.scratch =
             ub_.Scratch(tile_.Rows(), steps_.normalises || tiling_.gatePerRow ? tile_.pitch : 0);
-        Floats(kRepeatFloats);  // extends rowBlocks, since a tile's row values may start inside a block
+        Floats(
+            2 *
+            int64_t{kRepeatFloats});  // extends rowBlocks, since a tile's row values may start inside a block
     }
 
     int64_t TableRows() const {
@@ -146,18 +145,47 @@ private:
         at.widths = Floats(!steps_.backward && centrings > 0 ? window : 0);
     }
 
+    // What a share needs for only a moment may use the spare tile, but for the backward's scales.
+    void PlaceShares() {
+        ShareBuffers& at = tiling_.shares;
+        const bool lasts = problem_.ShareRows() > 1;
+        const auto place = [this](bool needed, Buffer otherwise, BankHalf half = BankHalf::kHigh) {
+            return needed ? Floats(sharedLanes_, half) : otherwise;
+        };
+        const auto& sums = steps_.sums;
+        const bool scales = steps_.Streams(kScale);
+        const bool weighs = steps_.factors[kMultiplier];
+        const bool sumsScaled = scales && (sums[kSumOfProduct] || sums[kSumOfModulatedGrad]);
+        at.scales = place(scales && (lasts || steps_.backward), tiling_.spare);
+        at.multipliers = place(lasts && weighs && sumsScaled, at.scales);
+        const bool needsTerms = (scales && steps_.factors[kAddend]) || (lasts && steps_.Streams(kShift)) ||
+                                sumsScaled || (steps_.Streams(kGradScale) && weighs);
+        at.terms = place(needsTerms, tiling_.spare, steps_.backward ? BankHalf::kLow : BankHalf::kHigh);
+        at.gates = place(lasts && steps_.Streams(kGate), tiling_.spare);
+        const bool sumsGrad = steps_.Streams(kGradShift) || sums[kSumOfGrad] || sums[kSumOfModulatedGrad] ||
+                              (steps_.backward && steps_.factors[kAddend]);
+        const bool modulates = lasts && (scales || steps_.Streams(kGradShift));
+        at.sumOfGrad = place(modulates && sumsGrad, kNoBuffer);
+        at.sumOfProduct = place(modulates && (steps_.Streams(kGradScale) || sums[kSumOfProduct]), kNoBuffer);
+        at.sumOfGateTerm = place(lasts && steps_.Streams(kGradGate), kNoBuffer, BankHalf::kLow);
+    }
+
     void PlaceRing(Ring& ring, int64_t slots) {
         int64_t slotBytes = 0;
         for (size_t stream = 0; stream < ring.count; ++stream) {
             const Role role = ring.roles[stream];
-            int64_t lanes = lanes_;
+            int64_t lanes = (kSharedRoles >> role & 1U) != 0 ? sharedLanes_ : lanes_;
             if (role == kCos || role == kSin) {
                 lanes = tableRows_ * tiling_.rotation.entryPitch;
             } else if (role == kGate && tiling_.gatePerRow) {
                 lanes = tile_.Rows() * kShortPitchStep;
             }
             tiling_.arrays[role].staging = BufferAt(slotBytes);
-            slotBytes += Padded(lanes) * BytesOf(tiling_.arrays[role].type);
+            const int64_t bytes = Padded(lanes) * BytesOf(tiling_.arrays[role].type);
+            slotBytes += bytes;
+            const bool landsApart = (ring.packed >> stream & 1) != 0;
+            ring.copied[stream] = landsApart ? BufferAt(slotBytes) : tiling_.arrays[role].staging;
+            slotBytes += landsApart ? bytes : 0;
         }
         ring.staging = Staging{ub_.Floats(slots * slotBytes / kFloatBytes), static_cast<uint32_t>(slotBytes),
                                static_cast<uint32_t>(ring.count > 0 ? slots : 0)};
@@ -214,6 +242,7 @@ private:
     RowSteps& steps_;
     RowTiling& tiling_;
     int64_t lanes_;
+    int64_t sharedLanes_;
     int64_t tableRows_;
     UbAllocator ub_;
 };

@@ -86,6 +86,7 @@ public:
         partition.tileOuter = narrow(chosen.tile.outer);
         partition.bandRows = narrow(chosen.tile.bandRows);
         partition.bandLanes = narrow(chosen.tile.bandLanes);
+        partition.lapLanes = narrow(RoundUp64(chosen.tile.bandRows, kBlockFloats));
     }
 
 private:
@@ -95,7 +96,7 @@ private:
         const bool isShort = run * geometry_.width <= kMaxInstructionLanes;
         const bool areMany = geometry_.groups * geometry_.groupRows / run >= 16 * int64_t{chip_.cores};
         const bool stacks = geometry_.stacksRuns && run < geometry_.groupRows && run <= kLeastBandRows;
-        return stacks && (isShort || areMany) ? run : 1;
+        return stacks && (isShort || areMany || geometry_.sharesRuns) ? run : 1;
     }
 
     Candidate BestSliced() const {
@@ -162,11 +163,13 @@ private:
                         break;
                     }
                     const bool exchanges = tile.tableLanes > 0;
-                    if (next.cycles < best.cycles && (!exchanges || tile.bandRows <= kMaxExchangedRows) &&
-                        Fits(tile)) {
+                    if (next.cycles < best.cycles &&
+                        (!exchanges || geometry_.laps * tile.bandRows <= kMaxExchangedRows) && Fits(tile)) {
                         best = next;
                     }
-                    most = UnitRows(split) > kTilesPerBand * tile.Rows() ? 0 : tile.Rows() * 3 / 4;
+                    most = UnitRows(split) * geometry_.laps > kTilesPerBand * tile.Rows()
+                               ? 0
+                               : tile.Rows() * 3 / 4;
                 }
                 if (tallest + grain_ <= chunks.factors) {
                     break;  // one copy of each vector is too many for a taller tile, so the rest are the same
@@ -234,7 +237,8 @@ private:
         tile.bandRows = BandRows(split, tile.Rows());
         // Arithmetic on more than a repeat of row values runs on to the end of its last, from any block.
         const bool overruns = tile.Rows() + kBlockFloats > kRepeatFloats;
-        const int64_t lanes = tile.bandRows + (overruns ? kRepeatFloats : 0);
+        const int64_t lanes =
+            geometry_.laps * RoundUp64(tile.bandRows, kBlockFloats) + (overruns ? kRepeatFloats : 0);
         tile.bandLanes = RoundUp64(lanes, lanes > kRepeatFloats ? kRepeatFloats : kBlockFloats);
         while (split.slicesPerCore >> tile.levels > 0) {
             ++tile.levels;
@@ -256,6 +260,7 @@ private:
             const double fitting = CacheRoom() / (chip_.cores * Real(geometry_.width) * costs_.elementBytes);
             rows = std::clamp<int64_t>(static_cast<int64_t>(fitting), 2 * int64_t{kBlockFloats}, rows);
         }
+        rows = std::max<int64_t>(rows / geometry_.laps, 1);
         const int64_t unitRows = UnitRows(split);
         return unitRows <= rows
                    ? unitRows
@@ -298,19 +303,21 @@ private:
         const double sliceUnits =
             Real(CeilDiv64(geometry_.groups * split.parts, Teams(split)) * split.slicesPerCore);
         const double sweeps = sliceUnits * Real(split.sliced ? CeilDiv64(unitRows, tile.bandRows) : 1);
-        const double rows = sliceUnits * Real(unitRows);
-        const double tiles = sliceUnits * Real(TilesOf(unitRows, tile));
+        const double rows = sliceUnits * Real(unitRows * geometry_.laps);
+        const double tiles = sliceUnits * Real(TilesOf(unitRows, tile) * geometry_.laps);
         const double instructions = again * tiles * Instructions(tile);
         const double repeats = Real(tile.pitch) / kRepeatFloats;
         const double columnRows =
             costs_.factorPasses * Real(tile.copies) + 2 * costs_.sumPasses * Real(tile.sumCopies);
 
-        const double elements = Real(geometry_.groups * geometry_.groupRows) * Real(geometry_.width);
+        const double elements =
+            Real(geometry_.groups * geometry_.groupRows * geometry_.laps) * Real(geometry_.width);
         const double columns = Real(geometry_.groups * split.parts) * Real(geometry_.width);
         const double sumBytes = columns * costs_.sumPasses * sizeof(float);
         const double rereadBytes = readsTwice ? costs_.rereadBytes : 0;
-        const bool staysInCache =
-            Real(Teams(split) * tile.bandRows) * Real(geometry_.width) * costs_.elementBytes <= CacheRoom();
+        const bool staysInCache = Real(Teams(split) * tile.bandRows * geometry_.laps) *
+                                      Real(geometry_.width) * costs_.elementBytes <=
+                                  CacheRoom();
         Work work;
         work.tiles = tiles * passes;
         work.vectorCycles = repeats * (again * rows * CyclesPerRepeat() + sweeps * columnRows) +

@@ -13,10 +13,12 @@ struct RowGeometry {
     int64_t groups;
     int64_t groupRows;
     int64_t innerRows;  // along the last axis: a run, which is evenly spaced in every operand
+    int64_t laps;       // each of which has all these rows again
     int64_t width;
     int64_t pitch;       // of whole rows in a tile
     int64_t sliceWidth;  // if rows are sliced. Without statistics it is only the most
     bool mayBeWhole;
+    bool sharesRuns;  // so none is split between units or bands
     bool stacksRuns;  // a tile may hold several runs
     bool alwaysSliced;
     bool hasStatistics;

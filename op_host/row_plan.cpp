@@ -21,34 +21,42 @@ private:
     int64_t steps_ = 0;
 };
 
-// Whether one row of `columns` fits a tile, with the shared operands all held or, with `inAnyBatch`, also
-// with any of them streamed.
-bool RowFits(RowProblem problem, bool backward, int64_t columns, bool inAnyBatch, const Chip& chip) {
-    constexpr Role kShared[][2] = {{kGate, kGradGate}, {kScale, kGradScale}, {kShift, kGradShift}};
+// Whether a tile of one row fits, whole or as a slice of `columns`.
+bool RowFits(const RowProblem& problem, bool backward, int64_t columns, const Chip& chip) {
     const bool sliced = columns < problem.width;
-    const int64_t levels = sliced ? 6 : 1;  // a row of more slices has shorter bands
-    const TileShape row{1, 1,     PitchFor(columns), 1, 1, 1, kLeastBandRows, kLeastBandRows, levels,
-                        0, sliced};
-    problem.sizes = {1, 1, 1, 2};
-    for (uint32_t streamed = 0; streamed < (inAnyBatch ? 1U << std::size(kShared) : 1); ++streamed) {
-        for (size_t index = 0; index < std::size(kShared); ++index) {
-            for (const Role role : kShared[index]) {
-                const bool varies = (streamed >> index & 1U) != 0 && problem.Has(role);
-                problem.operands[role].strides = {0, 0, 0, varies ? problem.width : 0};
-                problem.operands[role].elements = 0;  // so a streamed gradient takes float32 terms
-            }
-        }
-        RowSteps steps = ChooseSteps(problem, backward);
-        ColumnSumPlan sums{};
-        if (LayOut(problem, row, steps, sums) > chip.unifiedBufferBytes) {
-            return false;
-        }
-    }
-    return true;
+    const int64_t levels = sliced ? 5 : 1;  // a row of more slices has shorter bands
+    const int64_t lanes = problem.laps > 1 ? kMaxLaps * kBlockFloats : kLeastBandRows;
+    const TileShape row{1, 1, PitchFor(columns), 1, 1, 1, kLeastBandRows, lanes, levels, 0, sliced};
+    RowSteps steps = ChooseSteps(problem, backward);
+    ColumnSumPlan sums{};
+    return LayOut(problem, row, steps, sums) <= chip.unifiedBufferBytes;
 }
 
-// Slices set the order of a row's sums, so they follow from its width and its operands' types alone.
-void ChooseSlices(const RowProblem& problem, const RowSteps& steps, const Chip& chip, RowGeometry& geometry) {
+// The same rows in the batch that takes the most room: every operand that can be is streamed in laps, and its
+// gradient leaves as float32 terms.
+RowProblem InHeaviestBatch(RowProblem problem) {
+    problem.sizes = {1, 1, 1, 2};
+    problem.sharesRuns = false;
+    problem.laps = problem.activation || problem.rotation ? 1 : 2;
+    for (const Role role : kModulationRoles) {
+        problem.operands[role].strides = {0, 0, 0, problem.Has(role) ? problem.width : 0};
+        problem.operands[role].elements = 0;
+    }
+    return problem;
+}
+
+// The next count of slices that teams can fill 48 cores with, in runs that are a power of two long.
+int64_t SharableCount(int64_t slices) {
+    int64_t count = 12;
+    while (count < slices) {
+        count *= 2;
+    }
+    return slices <= 8 ? slices : count;
+}
+
+// The width of a row's slices, or 0 if it is whole. That sets the order of its sums, so it follows from the
+// row's width and its operands' types alone.
+int64_t SliceWidth(RowProblem problem, bool backward, const Chip& chip) {
     constexpr int64_t kWidestSummedSlice = 6144;  // wider ones would leave a team few to share
     int64_t step = kCopyStep;
     int64_t widest = kMaxInstructionLanes;
@@ -57,34 +65,57 @@ void ChooseSlices(const RowProblem& problem, const RowSteps& steps, const Chip& 
         step = problem.rotation->headWidth;
         widest = step % kBlockFloats == 0 ? std::min(widest, step * kMaxRepeats) : step;
     }
-    // The backward's whole rows need only fit while its operands are held. If streaming them then takes too
-    // much room, slices of a power of two give the same bits.
-    geometry.sliceWidth = kNeverSlicedWidth;
-    geometry.mayBeWhole = problem.width <= widest && (problem.width <= kNeverSlicedWidth ||
-                                                      RowFits(problem, steps.backward, problem.width,
-                                                              !steps.backward || !steps.normalises, chip));
-    if (!geometry.mayBeWhole) {
-        widest = std::min(widest, steps.normalises ? kWidestSummedSlice : widest);
-        const int64_t most = LargestFitting(std::min(widest, problem.width) / step, [&](int64_t count) {
-            return RowFits(problem, steps.backward, count * step, true, chip);
-        });
-        const int64_t all = CeilDiv64(problem.width, step);
-        geometry.sliceWidth = step * (steps.normalises ? CeilDiv64(all, CeilDiv64(all, most)) : most);
+    problem.holdsAll = true;
+    if (problem.width <= widest &&
+        (problem.width <= kNeverSlicedWidth || RowFits(problem, backward, problem.width, chip))) {
+        return 0;
     }
+    problem.holdsAll = false;
+    problem = InHeaviestBatch(problem);
+    const bool sums = problem.Has(kSpread);
+    const int64_t most =
+        LargestFitting(std::min({widest, sums ? kWidestSummedSlice : widest, problem.width}) / step,
+                       [&](int64_t steps) { return RowFits(problem, backward, steps * step, chip); });
+    const int64_t all = CeilDiv64(problem.width, step);
+    const int64_t slices = CeilDiv64(all, most);
+    return step * (sums ? CeilDiv64(all, SharableCount(slices)) : most);
 }
 
-RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps, const Chip& chip) {
+// Settles the problem's axes and shares, and returns SliceWidth().
+int64_t Arrange(RowProblem& problem, bool backward, const Chip& chip) {
+    problem.MergeAxes();
+    if (problem.activation && !problem.Has(kSpread)) {
+        problem.JoinRows();
+    }
+    const int64_t sliceWidth = SliceWidth(problem, backward, chip);
+    RowProblem shared = problem;
+    shared.FindShares(chip);
+    // A whole row is sure to fit only with its operands held. Where streaming them takes too much room, the
+    // forward holds them row by row, and the backward takes slices that give the same bits.
+    if (backward || sliceWidth > 0 || problem.width <= kNeverSlicedWidth ||
+        RowFits(shared, false, problem.width, chip)) {
+        problem = shared;
+    } else {
+        problem.holdsAll = true;
+    }
+    return sliceWidth;
+}
+
+RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps, int64_t sliceWidth) {
     RowGeometry geometry{};
     geometry.groups = problem.Rows(0, steps.groupAxes);
     geometry.groupRows = problem.Rows(steps.groupAxes);
     geometry.innerRows = problem.sizes.back();
+    geometry.laps = problem.laps;
+    geometry.sharesRuns = problem.sharesRuns;
     geometry.width = problem.width;
     geometry.pitch = steps.pitch;
     geometry.stacksRuns = !problem.rotation || !problem.rotation->acrossHeads;
     geometry.hasStatistics = steps.normalises;
     // A gated residual or a gate alone is compiled only with slices, which cost it nothing.
     geometry.alwaysSliced = !steps.normalises && !problem.rotation;
-    ChooseSlices(problem, steps, chip, geometry);
+    geometry.mayBeWhole = sliceWidth == 0;
+    geometry.sliceWidth = sliceWidth > 0 ? sliceWidth : kNeverSlicedWidth;
     return geometry;
 }
 
@@ -109,12 +140,7 @@ uint32_t CompiledKey(uint32_t key) {
 
 Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backward) {
     const bool hasTiles = problem.Rows() * problem.width > 0;
-    if (hasTiles) {
-        problem.MergeAxes();
-        if (problem.activation && !problem.Has(kSpread)) {
-            problem.JoinRows();
-        }
-    }
+    const int64_t sliceWidth = hasTiles ? Arrange(problem, backward, chip) : 0;
     RowSteps steps = ChooseSteps(problem, backward);
     RowTiling& rows = steps.tiling;
     RowPartition& cut = rows.partition;
@@ -124,8 +150,8 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
     constexpr int64_t kFloatBytes = sizeof(float);
     if (hasTiles) {
         const auto bytesFor = [&](const TileShape& tile) { return LayOut(problem, tile, steps, sums); };
-        const TileShape tile =
-            PartitionRows(GeometryOf(problem, steps, chip), CostsOf(problem, steps), bytesFor, chip, cut);
+        const TileShape tile = PartitionRows(GeometryOf(problem, steps, sliceWidth), CostsOf(problem, steps),
+                                             bytesFor, chip, cut);
         std::copy(problem.sizes.begin(), problem.sizes.end(), cut.sizes);
         rows.totalBytes = static_cast<uint32_t>(
             LayOut(problem, tile, steps, sums, chip.unifiedBufferBytes - bytesFor(tile)));
@@ -139,7 +165,7 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
         }
         for (const RowArray& array : rows.arrays) {
             if (array.workspace > 0) {
-                const int64_t elements = (array.streamed ? problem.Rows() : 1) * problem.width;
+                const int64_t elements = array.streamed ? problem.SharedElements() : problem.width;
                 rows.workspaceAt[array.workspace - 1] = workspace.Take(elements * BytesOf(array.type));
             }
         }

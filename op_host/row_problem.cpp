@@ -4,8 +4,20 @@
 #include <utility>
 
 #include "operator.h"
+#include "row_partition.h"
 
 namespace nk {
+namespace {
+
+// A smaller group costs less streamed than held, with its round trips for factors and column sums.
+constexpr int64_t kLeastHeldRows = 32;
+constexpr int64_t kLeastHeldElements = 65536;
+constexpr int64_t kLeastRunsPerCore = 4;  // a run is never split between cores
+constexpr int64_t kPreferredLaps = 32;
+constexpr int64_t kLeastLapElements = 1024;  // of a tile, which cannot span laps
+constexpr int64_t kWidestSharedRow = 32768;  // wider ones need the room for the totals of their slices
+
+}  // namespace
 
 RowProblem::RowProblem(const Dims& shape, size_t columnAxes)
     : width(shape.Elements(shape.size() - columnAxes, shape.size())), axes_(shape.size() - columnAxes) {
@@ -72,6 +84,46 @@ void RowProblem::JoinRows() {
         width *= std::exchange(sizes.back(), 1);
         MergeAxes();
     }
+}
+
+void RowProblem::FindShares(const Chip& chip) {
+    constexpr size_t kLast = kRowAxes - 1;
+    const auto sharedVary = [this](size_t axis) {
+        bool varies = false;
+        for (size_t role = 0; role < kRoles; ++role) {
+            varies |= (kSharedRoles >> role & 1U) != 0 && Varies(static_cast<Role>(role), axis);
+        }
+        return varies;
+    };
+    if (activation || gatePerRow || (rotation && rotation->acrossHeads) || width > kWidestSharedRow) {
+        return;
+    }
+    if (!sharedVary(kLast)) {
+        const int64_t run = sizes[kLast];
+        sharesRuns = !rotation && sharedVary(kLast - 1) && Rows() / run >= kLeastRunsPerCore * chip.cores &&
+                     run <= kLeastBandRows && (run < kLeastHeldRows || run * width < kLeastHeldElements);
+        return;
+    }
+    // Many rows are cut into several shares, along an axis that is free.
+    const int64_t sharers = sizes[kLast - 1];
+    int64_t count = sizes[0] == 1 ? std::min(sharers, kPreferredLaps) : sharers;
+    while (sharers % count != 0) {
+        --count;
+    }
+    count = sharers <= kMaxLaps && count < kPreferredLaps / 4 ? sharers : count;
+    const int64_t rows = Rows() / count;
+    if (sharedVary(kLast - 1) || count == 1 || count > kMaxLaps || rows < chip.cores ||
+        std::min(sizes[kLast], rows / chip.cores) * width < kLeastLapElements) {
+        return;
+    }
+    if (count < sharers) {
+        sizes = {sizes[1], sharers / count, count, sizes[kLast]};
+        for (RowOperand& operand : operands) {
+            const RowAxes old = operand.strides;
+            operand.strides = {old[1], old[2] * count, old[2], old[kLast]};
+        }
+    }
+    laps = std::exchange(sizes[kLast - 1], 1);
 }
 
 int64_t RowProblem::Rows(size_t firstAxis, size_t endAxis) const {

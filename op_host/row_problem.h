@@ -15,6 +15,11 @@ namespace nk {
 // Sums across slices are added one after another, and at this width their error nears 1e-5.
 constexpr int64_t kMaxRowWidth = int64_t{1} << 26;
 
+// A band keeps a block of statistics for each lap.
+constexpr int64_t kMaxLaps = 64;
+
+constexpr std::array<Role, 6> kModulationRoles{kGate, kScale, kShift, kGradGate, kGradScale, kGradShift};
+
 using RowAxes = std::array<int64_t, kRowAxes>;
 
 struct RowOperand {
@@ -54,8 +59,13 @@ public:
     // copies are long and aligned whatever the width.
     void JoinRows();
 
+    // Finds the few rows that share each row of a scale, shift, gate or table: see RowPartition.
+    void FindShares(const Chip& chip);
+
     bool Has(Role role) const { return Present(operands[role].type); }
     bool Varies(Role role, size_t axis) const { return operands[role].strides[axis] != 0; }
+    int64_t ShareRows() const { return sharesRuns ? sizes.back() : laps; }
+    int64_t SharedElements() const { return Rows(0, kRowAxes - (sharesRuns ? 1 : 0)) * width; }
     int64_t Rows(size_t firstAxis = 0, size_t endAxis = kRowAxes) const;
 
     RowAxes sizes{1, 1, 1, 1};
@@ -64,7 +74,10 @@ public:
     std::optional<RotationProblem> rotation;
     std::optional<Activation> activation;  // with it, kGate is a gate of the result and not of a residual
     Halves halves = Halves::kNone;
-    int64_t period = 0;  // of a weight and bias that repeat along the row
+    int64_t laps = 1;  // along the axis before the last, whose size is then 1
+    bool sharesRuns = false;
+    bool holdsAll = false;  // even in groups of one row
+    int64_t period = 0;     // of a weight and bias that repeat along the row
     float epsilon = 0;
     float scaleOffset = 0;
     bool spreadIsVariance = false;

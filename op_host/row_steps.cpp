@@ -20,8 +20,12 @@ public:
         steps_.backward = backward;
         steps_.normalises = problem.Has(kSpread);
         steps_.key = steps_.normalises ? 0 : kKeyNoNorm;
+        if (problem.ShareRows() > 1 && steps_.normalises && !problem.rotation) {
+            steps_.key |= kKeyTokenModulation;
+        }
         steps_.groupAxes = problem.activation ? 0 : GroupAxes();
-        steps_.pitch = PacksRows() ? problem.width : PitchFor(problem.width);
+        const bool mayBeWhole = steps_.normalises || problem.rotation;  // a slice is always padded
+        steps_.pitch = mayBeWhole && NeedsNoPadding() ? problem.width : PitchFor(problem.width);
         for (size_t role = 0; role < kRoles; ++role) {
             tiling_.arrays[role].type = problem.operands[role].type;
         }
@@ -40,6 +44,8 @@ public:
         tiling_.period = static_cast<uint32_t>(problem.period);
         tiling_.spreadIsVariance = problem.spreadIsVariance;
         tiling_.gatePerRow = problem.gatePerRow;
+        tiling_.partition.laps = static_cast<uint32_t>(problem.laps);
+        tiling_.partition.sharesRuns = problem.sharesRuns;
         tiling_.centrings = problem.Has(kMean) ? 1 : 0;
         tiling_.partition.firstPass = steps_.normalises ? kMeasurePass : kFinishPass;
         tiling_.partition.lastPass = kFinishPass;
@@ -108,14 +114,16 @@ public:
 private:
     // As many axes as any shared operand varies along, if that leaves the rows of a group something to share.
     size_t GroupAxes() const {
-        size_t axes = 0;
-        for (const Role role : {kGate, kScale, kShift, kGradGate, kGradScale, kGradShift}) {
+        size_t axes = problem_.laps > 1 ? kRowAxes - 2 : 0;  // a band's laps must be evenly spaced
+        for (const Role role : kModulationRoles) {
             size_t end = kRowAxes;
             while (end > 0 && !problem_.Varies(role, end - 1)) {
                 --end;
             }
             const int64_t rows = problem_.Rows(end);
-            if (rows > 1 && (steps_.backward || rows * problem_.width >= kLeastForwardGroup)) {
+            const bool isShare = problem_.sharesRuns && end == kRowAxes - 1;
+            if (problem_.holdsAll ||
+                (rows > 1 && !isShare && (steps_.backward || rows * problem_.width >= kLeastForwardGroup))) {
                 axes = std::max(axes, end);
             }
         }
@@ -125,7 +133,7 @@ private:
     // Rows such as 72 wide start on a block in float32 but not in 16 bits. Padded, each would be a burst of
     // its own that starts or ends inside a block. They need no padding if no copy starts at a row within a
     // run.
-    bool PacksRows() const {
+    bool NeedsNoPadding() const {
         const int64_t width = problem_.width;
         const int64_t run = problem_.sizes[kRowAxes - 1] * width;
         const auto isPacked = [&](Role role) {
@@ -168,7 +176,7 @@ private:
         if (!Stream(ring, role, VariesInGroup(role))) {
             return false;
         }
-        if (problem_.operands[role].elements != problem_.Rows() * problem_.width) {
+        if (problem_.operands[role].elements != problem_.SharedElements()) {
             MoveToWorkspace(role);
             tiling_.arrays[role].type = ElementType::kFloat32;
         }
@@ -291,13 +299,71 @@ private:
     uint8_t inWorkspace_ = 0;
 };
 
-double BytesIn(const RowTiling& tiling, const Ring& ring) {
+// Chooses the streams whose padded rows are copied end to end. Closing rows up is cheap, and spreading them
+// is not, so inputs are packed only until the vector unit would be the slower.
+void PackStreams(const RowProblem& problem, RowSteps& steps) {
+    RowTiling& tiling = steps.tiling;
+    const int64_t width = problem.width;
+    const int64_t bytes = BytesOf(tiling.arrays[kX].type);
+    const bool mayBeSliced = width > kNeverSlicedWidth || tiling.rotation.acrossHeads;
+    if (steps.pitch == width || mayBeSliced || problem.Rows() == 1) {
+        return;
+    }
+    const auto isLikeX = [&](Role role) { return (kSharedRoles >> role & 1U) == 0 || problem.activation; };
+    for (Ring* ring : {&tiling.earlyOut, &tiling.lateOut}) {
+        for (size_t stream = 0; stream < ring->count; ++stream) {
+            const bool isDense = !steps.backward || problem.halves == Halves::kNone;
+            ring->packed |= isDense && isLikeX(ring->roles[stream]) ? 1U << stream : 0U;
+        }
+    }
+    tiling.unpackedBytes = static_cast<uint8_t>(width * bytes % 4 == 0 ? 4 : 2);
+    const KernelCosts costs = CostsOf(problem, steps);
+    // The cycles of one row. The first two count its instructions' fixed costs and its share of the memory.
+    constexpr double kCyclesPerPass = 1.5;
+    constexpr double kCoreMemoryBytesPerCycle = 16;
+    constexpr double kGatheredPerCycle = 5;
+    double computing =
+        kCyclesPerPass * Real(CeilDiv64(steps.pitch, kRepeatFloats)) *
+        (costs.passes + costs.rowPasses + costs.factorPasses + costs.sumPasses + costs.reductions);
+    double moving = Real(width) * costs.elementBytes / kCoreMemoryBytesPerCycle;
+    const double wasted =
+        (RequestedBytes(width * bytes, width * bytes) - Real(width * bytes)) / kCoreMemoryBytesPerCycle;
+    const RowAxes& sizes = problem.sizes;
+    Ring& ring = tiling.earlyIn;
+    double padded = ring.count + tiling.lateIn.count;
+    for (const Role role : {kCos, kSin, kScale, kShift, kGate}) {
+        padded -= steps.Streams(role) && !isLikeX(role) ? 1 : 0;
+    }
+    for (size_t stream = 0; stream < ring.count; ++stream) {
+        const RowOperand& operand = problem.operands[ring.roles[stream]];
+        const bool isDense =
+            operand.strides[kRowAxes - 1] == width &&
+            (sizes[kRowAxes - 2] == 1 || operand.strides[kRowAxes - 2] == sizes.back() * width);
+        if (!isDense || !isLikeX(ring.roles[stream]) || BytesOf(operand.type) != bytes) {
+            continue;
+        }
+        const double gathering = Real(steps.pitch * bytes / tiling.unpackedBytes) / kGatheredPerCycle;
+        const double bursts = width * bytes % kBlockBytes == 0 ? 0 : padded * kUnalignedBurstCycles;
+        if (computing + gathering < std::max(bursts, moving + padded * wasted)) {
+            ring.packed |= 1U << stream;
+            computing += gathering;
+            padded -= 1;
+        }
+    }
+}
+
+// Of a tile like x's, how much a stream takes on average.
+double PartOf(const RowProblem& problem, Role role) {
+    return (kSharedRoles >> role & 1U) != 0 ? 1 / Real(problem.ShareRows()) : 1;
+}
+
+double BytesIn(const RowProblem& problem, const RowTiling& tiling, const Ring& ring) {
     double bytes = 0;
     for (size_t stream = 0; stream < ring.count; ++stream) {
         const Role role = ring.roles[stream];
         const bool isSmall = ((role == kCos || role == kSin) && !tiling.rotation.tablePerHead) ||
                              (role == kGate && tiling.gatePerRow);
-        bytes += isSmall ? 0 : Real(BytesOf(tiling.arrays[role].type));
+        bytes += isSmall ? 0 : PartOf(problem, role) * Real(BytesOf(tiling.arrays[role].type));
     }
     return bytes;
 }
@@ -311,7 +377,9 @@ double CountOf(const std::array<bool, kCount>& flags) {
 
 RowSteps ChooseSteps(const RowProblem& problem, bool backward) {
     StepChooser chooser(problem, backward);
-    return backward ? chooser.Backward() : chooser.Forward();
+    RowSteps steps = backward ? chooser.Backward() : chooser.Forward();
+    PackStreams(problem, steps);
+    return steps;
 }
 
 KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
@@ -322,6 +390,11 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
     KernelCosts costs{};
     // Each stream is converted, and each input but the first then meets another.
     costs.passes = 2 * inputs - 1 + outputs;
+    for (const Role role : kModulationRoles) {
+        if (steps.Streams(role) && problem.ShareRows() > 1) {
+            costs.passes -= (role < kOut ? 1 : 0) - PartOf(problem, role);
+        }
+    }
     costs.factorPasses = CountOf(steps.factors);
     costs.sumPasses = CountOf(steps.sums);
     if (steps.normalises && steps.backward) {
@@ -348,10 +421,13 @@ KernelCosts CostsOf(const RowProblem& problem, const RowSteps& steps) {
         costs.passes += steps.backward ? (isGelu ? 18 : 11) + 1 : isGelu ? 11 : 8;
         costs.factorPasses += steps.backward && steps.factors[kMultiplier] ? 1 : 0;
     }
+    const double unpacked = __builtin_popcount(tiling.earlyIn.packed);
+    costs.passes +=
+        __builtin_popcount(tiling.earlyOut.packed) + __builtin_popcount(tiling.lateOut.packed) + unpacked;
     costs.byScalars = tiling.byScalars;
-    const double early = BytesIn(tiling, tiling.earlyIn);
-    costs.elementBytes = early + BytesIn(tiling, tiling.lateIn) + BytesIn(tiling, tiling.earlyOut) +
-                         BytesIn(tiling, tiling.lateOut);
+    const double early = BytesIn(problem, tiling, tiling.earlyIn);
+    costs.elementBytes = early + BytesIn(problem, tiling, tiling.lateIn) +
+                         BytesIn(problem, tiling, tiling.earlyOut) + BytesIn(problem, tiling, tiling.lateOut);
     costs.rereadBytes = tiling.partition.firstPass == tiling.partition.lastPass ? 0 : early;
     for (size_t fold = 0; fold < tiling.factors.foldCount; ++fold) {
         costs.heldBytes += Real(BytesOf(tiling.arrays[tiling.factors.folds[fold].role].type));

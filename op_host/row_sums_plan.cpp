@@ -53,7 +53,8 @@ private:
         job.keepsColumns = gradient != kGradGate || !problem_.gatePerRow;
         job.terms[job.termCount++] =
             array.streamed ? SumTerm{tiling_.rows.workspaceAt[array.workspace - 1], kNoRole} : ofColumnSums;
-        job.axes = static_cast<uint8_t>(array.streamed ? kRowAxes : steps_.groupAxes);
+        job.axes = static_cast<uint8_t>(array.streamed ? kRowAxes - (problem_.sharesRuns ? 1 : 0)
+                                                       : steps_.groupAxes);
         // Where the parameters repeat along a row, each period of the row counts as one more part.
         job.width = problem_.period > 0 ? problem_.period : problem_.width;
         job.parts = array.streamed ? 1 : cut.parts * static_cast<uint32_t>(problem_.width / job.width);

@@ -71,7 +71,9 @@ def partition_of(tiling):
 def check_partition(tiling, rows, width):
     """The plan visits each element once."""
     cut = partition_of(tiling)
-    assert (math.prod(cut.sizes), cut.groups * cut.groupRows, cut.width) == (rows, rows, width)
+    assert (math.prod(cut.sizes) * cut.laps, cut.width) == (rows, width)
+    assert cut.groups * cut.groupRows * cut.laps == rows
+    assert not cut.sharesRuns or cut.grain == cut.sizes[-1]
     assert cut.groupRows % cut.grain == 0
     assert 1 <= cut.parts <= cut.groupRows // cut.grain
     assert 1 <= cut.teams <= cut.groups * cut.parts <= cut.groups + 8 * 72

@@ -43,7 +43,7 @@ public:
     __aicore__ inline bool Present() const { return type_ != ElementType::kAbsent; }
     // GE gives an optional output that no node reads a null address, and need not tell tiling.
     __aicore__ inline bool HasMemory() const { return address_ != nullptr; }
-    __aicore__ inline uint32_t ElementBytes() const { return type_ == ElementType::kFloat32 ? 4 : 2; }
+    __aicore__ inline uint32_t ElementBytes() const { return Choose(type_ == ElementType::kFloat32, 4U, 2U); }
 
     __aicore__ inline void CopyIn(const Bytes& dst, const Tile& tile) const {
         const Bursts bursts = BurstsFor(tile);
@@ -59,31 +59,30 @@ public:
         AscendC::DataCopyPad(At(tile), src, params);
     }
 
-    // Takes any strides from 0 up, in as few copies as they allow.
-    __aicore__ inline void CopyIn(const Bytes& dst, TileStack stack) const {
-        Tile& tile = stack.first;
-        if (IsOneBurst(tile)) {
-            const uint32_t columns = (tile.rows - 1) * tile.pitch + tile.columns;
-            if (stack.count == 1) {
-                CopyIn(dst, RowTile(tile.offset, columns));
-                return;
-            }
-            stack = TileStack{Tile{tile.offset, stack.stride, stack.count, columns, Lanes(tile)}, 0, 1};
-        } else if (stack.stride == tile.rows * tile.stride) {
-            tile.rows *= stack.count;
-            stack.count = 1;
-        }
-        // The gap between two bursts of one copy is an unsigned 32-bit number of bytes.
-        constexpr uint64_t kLongestGap = UINT32_MAX / sizeof(float);
-        const bool oneCopy = static_cast<uint64_t>(tile.stride - tile.columns) <= kLongestGap;
-        Tile piece = tile;
-        piece.rows = oneCopy ? tile.rows : 1;
-        for (uint32_t index = 0; index < stack.count; ++index) {
-            for (uint32_t row = 0; row < tile.rows; row += piece.rows) {
-                piece.offset = tile.offset + index * stack.stride + row * tile.stride;
-                CopyIn(dst[(index * tile.rows + row) * tile.pitch * ElementBytes()], piece);
-            }
-        }
+    // Takes any strides from 0 up, in as few copies as they allow. Rows lie within one burst, or are the
+    // bursts of one copy, or take a copy each. So do the tiles, as far as their rows leave them the choice.
+    __aicore__ inline void CopyIn(const Bytes& dst, const TileStack& stack) const {
+        const Tile& tile = stack.first;
+        const bool rowsJoin = IsOneBurst(tile);
+        const uint32_t tileColumns = (tile.rows - 1) * tile.pitch + tile.columns;
+        const bool rowsAreBursts = !rowsJoin & IsGap(tile.stride - tile.columns);
+        const bool tilesAreBursts =
+            Choose<uint32_t>(rowsJoin, IsGap(stack.stride - tileColumns),
+                             rowsAreBursts & (stack.stride == tile.rows * tile.stride)) != 0;
+        const uint32_t rowCopies = Choose(rowsJoin | rowsAreBursts, 1U, tile.rows);
+        const uint32_t tileCopies = Choose(tilesAreBursts, 1U, stack.count);
+        Tile piece{0, Choose(rowsJoin, stack.stride, tile.stride),
+                   Choose(rowsAreBursts, tile.rows, 1U) * Choose(tilesAreBursts, stack.count, 1U),
+                   Choose(rowsJoin, tileColumns, tile.columns), Choose(rowsJoin, Lanes(tile), tile.pitch)};
+        uint32_t index = 0;
+        uint32_t row = 0;
+        do {
+            piece.offset = tile.offset + index * stack.stride + row * tile.stride;
+            CopyIn(dst[(index * tile.rows + row) * tile.pitch * ElementBytes()], piece);
+            const bool endsTile = ++row == rowCopies;
+            row = Choose(endsTile, 0U, row);
+            index += endsTile;
+        } while (index < tileCopies);
     }
 
     // For float32 arrays, which need no staging.
@@ -122,7 +121,12 @@ private:
     };
 
     __aicore__ static inline bool IsOneBurst(const Tile& tile) {
-        return tile.rows == 1 || (tile.stride == tile.columns && tile.pitch == tile.columns);
+        return (tile.rows == 1) | ((tile.stride == tile.columns) & (tile.pitch == tile.columns));
+    }
+
+    // The gap between two bursts of one copy is an unsigned 32-bit number of bytes.
+    __aicore__ static inline bool IsGap(int64_t elements) {
+        return static_cast<uint64_t>(elements) <= UINT32_MAX / sizeof(float);
     }
 
     __aicore__ inline uint8_t RepeatBlocks() const {
@@ -163,12 +167,11 @@ private:
 
     __aicore__ inline Bursts BurstsFor(const Tile& tile) const {
         const uint32_t rowBytes = tile.columns * ElementBytes();
-        if (IsOneBurst(tile)) {
-            return Bursts{1, tile.rows * rowBytes, 0, 0};
-        }
-        return Bursts{static_cast<uint16_t>(tile.rows), rowBytes,
-                      static_cast<uint32_t>((tile.stride - tile.columns) * ElementBytes()),
-                      (tile.pitch * ElementBytes() - rowBytes) / kBlockBytes};
+        const bool joins = IsOneBurst(tile);
+        return Bursts{static_cast<uint16_t>(Choose(joins, 1U, tile.rows)),
+                      Choose(joins, tile.rows, 1U) * rowBytes,
+                      Choose(joins, 0U, static_cast<uint32_t>((tile.stride - tile.columns) * ElementBytes())),
+                      Choose(joins, 0U, (tile.pitch * ElementBytes() - rowBytes) / kBlockBytes)};
     }
 
     GM_ADDR address_ = nullptr;

@@ -31,7 +31,8 @@ constexpr uint32_t kLongestShortRow = 512;
 
 template <class T>
 NK_HOST_AND_DEVICE T PitchFor(T columns) {
-    return RoundUp<T>(columns, columns > kLongestShortRow ? kRepeatFloats : kShortPitchStep);
+    return RoundUp<T>(columns,
+                      kShortPitchStep + (columns > kLongestShortRow) * (kRepeatFloats - kShortPitchStep));
 }
 
 // Whether RowOps::Broadcast is quicker with a block for each repeat, which takes an instruction for every

@@ -26,8 +26,7 @@ __aicore__ inline Repeats RepeatsOver(const Window& window) {
 class RowOps {
 public:
     __aicore__ inline RowOps(const UnifiedBuffer& ub, const RowScratch& scratch)
-        : blockResults_(ub.FloatsAt(scratch.blockResults)),
-          repeatResults_(ub.FloatsAt(scratch.repeatResults)),
+        : results_{ub.FloatsAt(scratch.blockResults), ub.FloatsAt(scratch.repeatResults)},
           rowBlocks_(ub.FloatsAt(scratch.rowBlocks)) {}
 
     // dst[at + row] = the sum (kAdd) or maximum (kMax) of that row. The rest of the last block of dst may
@@ -42,18 +41,18 @@ public:
         Rows left{data, tile.rows, tile.columns, tile.pitch};
         for (uint32_t level = 0; left.columns > kRepeatFloats; ++level) {
             // Folding overwrites its input, so it is for scratch only.
-            if (level > 0 && !inPairs && FoldsCheaply(left)) {
+            if ((level > 0) & !inPairs & FoldsCheaply(left)) {
                 FoldStripes<kOp>(left);
                 break;
             }
-            if (level > 0 && left.count == 1 && left.columns % kBlockFloats == 0) {
-                left.pitch = RoundUp(left.pitch, kRepeatFloats);  // the scratch has room, and it saves a step
-            }
-            ShrinkByBlocks<kOp>(left, level % 2 == 0 ? blockResults_ : repeatResults_);
+            // The scratch has room for a lone row's last repeat, which saves an instruction.
+            const bool isAlone = (level > 0) & (left.count == 1) & (left.columns % kBlockFloats == 0);
+            left.pitch = Choose(isAlone, RoundUp(left.pitch, kRepeatFloats), left.pitch);
+            ShrinkByBlocks<kOp>(left, results_[level % 2]);
         }
         // A block reduction can only write from the start of a block.
         const uint32_t unaligned = RoundUp(at, kBlockFloats) - at;
-        const uint32_t singly = left.count < unaligned + kLeastRowsForBlocks ? left.count : unaligned;
+        const uint32_t singly = Choose(left.count < unaligned + kLeastRowsForBlocks, left.count, unaligned);
         if (singly > 0) {
             ReduceRepeats<kOp>(dst[at], Rows{left.data, singly, left.columns, left.pitch});
         }
@@ -68,22 +67,31 @@ public:
     __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Tile& tile,
                                      uint32_t at = 0) const {
         const Window window = WindowAround(at, tile.rows);
-        AscendC::Brcb(rowBlocks_, values[window.first], static_cast<uint8_t>(window.lanes / kBlockFloats),
-                      AscendC::BrcbRepeatParams(1, kBlockFloats));
+        // A row of two repeats is taken as two rows. In place, a stride of two repeats would read the bank
+        // that it has just written.
+        const uint32_t halves = Choose(tile.pitch == 2 * kRepeatFloats, 2U, 1U);
+        uint32_t part = 0;
+        do {
+            AscendC::Brcb(rowBlocks_[part * kBlockFloats], values[window.first],
+                          static_cast<uint8_t>(window.lanes / kBlockFloats),
+                          AscendC::BrcbRepeatParams(halves, halves * kBlockFloats));
+        } while (++part < halves);
         AscendC::PipeBarrier<PIPE_V>();
-        const Floats blocks = rowBlocks_[(at - window.first) * kBlockFloats];
-        const uint32_t stripes = CeilDiv(tile.pitch, kRepeatFloats);
-        if (tile.pitch % kRepeatFloats != 0 || (stripes <= 2 && tile.rows > stripes)) {
-            const uint32_t pitchBlocks = tile.pitch / kBlockFloats;
+        const Floats blocks = rowBlocks_[(at - window.first) * halves * kBlockFloats];
+        const uint32_t pitch = tile.pitch / halves;
+        const uint32_t stripes = CeilDiv(pitch, kRepeatFloats);
+        if ((pitch % kRepeatFloats != 0) | (stripes == 1)) {
+            const uint32_t pitchBlocks = pitch / kBlockFloats;
             const AscendC::BinaryRepeatParams downRows(1, 1, 0, pitchBlocks, pitchBlocks, 1);
-            for (uint32_t column = 0; column < tile.pitch; column += kRepeatFloats) {
-                const uint64_t mask = Smaller(tile.pitch - column, kRepeatFloats);
-                Issue<kOp>(data[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows),
+            uint32_t column = 0;
+            do {
+                const uint64_t mask = Smaller(pitch - column, kRepeatFloats);
+                Issue<kOp>(data[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows * halves),
                            downRows);
-            }
+            } while ((column += kRepeatFloats) < pitch);
         } else if (SpreadsRowValues(tile.rows, stripes)) {
             SpreadOverStripes(blocks, tile.rows, stripes);
-            Issue<kOp>(data, data, blockResults_, uint64_t{kRepeatFloats},
+            Issue<kOp>(data, data, results_[0], uint64_t{kRepeatFloats},
                        static_cast<uint8_t>(tile.rows * stripes),
                        AscendC::BinaryRepeatParams(1, 1, 0, kBlockFloats, kBlockFloats, 1));
         } else {
@@ -115,8 +123,8 @@ private:
         const AscendC::UnaryRepeatParams downRows(1, 0, static_cast<uint8_t>(stripes), 1);
         for (uint32_t stripe = 0; stripe < stripes; stripe += kBlockFloats) {
             const uint64_t mask = Smaller(stripes - stripe, kBlockFloats) * kBlockFloats;
-            AscendC::Muls(blockResults_[stripe * kBlockFloats], blocks, 1.0F, mask,
-                          static_cast<uint8_t>(rows), downRows);
+            AscendC::Muls(results_[0][stripe * kBlockFloats], blocks, 1.0F, mask, static_cast<uint8_t>(rows),
+                          downRows);
         }
         AscendC::PipeBarrier<PIPE_V>();
     }
@@ -124,7 +132,7 @@ private:
     // Folding takes an instruction for each further stripe of 64 columns. Shrinking takes one if the pitch is
     // whole stripes, and else up to one for each.
     __aicore__ static inline bool FoldsCheaply(const Rows& rows) {
-        return rows.columns <= (rows.pitch % kRepeatFloats == 0 ? 2 : 4) * kRepeatFloats;
+        return rows.columns <= Choose(rows.pitch % kRepeatFloats == 0, 2U, 4U) * kRepeatFloats;
     }
 
     template <Op kOp>
@@ -163,8 +171,8 @@ private:
             // Whole blocks of padding give results beyond the new width. A block that mixes data with
             // padding is redone below.
             ReduceBlocks<kOp>(dst, rows.data, rows.count * repeats, kAllLanes, 1, kBlockFloats);
-            done = rows.columns % kBlockFloats == 0 ? rows.columns
-                                                    : rows.columns / kRepeatFloats * kRepeatFloats;
+            done = Choose(rows.columns % kBlockFloats == 0, rows.columns,
+                          rows.columns / kRepeatFloats * kRepeatFloats);
         } else if (rows.count < rows.columns / kRepeatFloats) {
             for (uint32_t row = 0; row < rows.count; ++row) {
                 ReduceBlocks<kOp>(dst[row * pitch], rows.data[row * rows.pitch], rows.columns / kRepeatFloats,
@@ -208,8 +216,7 @@ private:
         AscendC::PipeBarrier<PIPE_V>();
     }
 
-    Floats blockResults_;
-    Floats repeatResults_;
+    Floats results_[2];  // of blocks, then of blocks of those
     Floats rowBlocks_;
 };
 

@@ -28,7 +28,7 @@ constexpr uint32_t kMaxStagingSlots = 2;
 struct RowScratch {
     uint32_t blockResults;   // a value for each block of the tile
     uint32_t repeatResults;  // a value for each block of the above
-    uint32_t rowBlocks;      // a block for each row
+    uint32_t rowBlocks;      // a block or two for each row
 };
 
 }  // namespace nk

@@ -18,6 +18,13 @@ __aicore__ inline T Smaller(T a, T b) {
     return a < b ? a : b;
 }
 
+// `first ? a : b`, as arithmetic. A core has no cached code when it starts, and a branch breaks up the stream
+// of instructions that it fetches.
+template <class T>
+__aicore__ inline T Choose(bool first, T a, T b) {
+    return b + (a - b) * static_cast<T>(first);
+}
+
 // The device compiler has no conversion from an unsigned type to float.
 __aicore__ inline float CountAsFloat(uint32_t count) {
     return static_cast<float>(static_cast<int32_t>(count));
@@ -164,6 +171,22 @@ __aicore__ inline void RepeatRow(const Floats& data, uint32_t rows, uint32_t pit
     for (uint32_t done = 1; done < rows; done *= 2) {
         Assign(data[done * pitch], data, Smaller(done, rows - done) * pitch);
     }
+}
+
+// The same, with `step` added from each row to the next.
+__aicore__ inline void ContinueRows(const Floats& data, uint32_t rows, uint32_t pitch, uint32_t step) {
+    for (uint32_t done = 1; done < rows; done *= 2) {
+        Offset(data[done * pitch], data, CountAsFloat(done * step), Smaller(done, rows - done) * pitch);
+    }
+}
+
+// 0, step, 2 * step and so on, for whole blocks.
+__aicore__ inline void CountUp(const Floats& dst, uint32_t count, uint32_t step) {
+    for (uint32_t lane = 0; lane < kBlockFloats; ++lane) {
+        dst.SetValue(lane, CountAsFloat(lane * step));
+    }
+    Fence<HardEvent::S_V>();
+    ContinueRows(dst, count / kBlockFloats, kBlockFloats, kBlockFloats * step);
 }
 
 // Reduces all rows into the first, as a tree whose shape depends on `rows` alone.

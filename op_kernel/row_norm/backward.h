@@ -17,7 +17,10 @@ public:
     __aicore__ inline RowBackward(Workbench& bench, const ColumnSumPlan& sums)
         : bench_(bench), sums_(bench, sums), load_(bench), norm_(bench), store_(bench) {}
 
-    __aicore__ inline void Prepare() const { store_.Prepare(true); }
+    __aicore__ inline void Prepare() const {
+        bench_.earlyIn.PrepareUnpacking();
+        store_.Prepare(true);
+    }
 
     // The statistics and the held operands share one round trip.
     __aicore__ inline void Request(const Visit& visit, bool band, bool columns) const {
@@ -54,13 +57,14 @@ public:
         }
     }
 
-    __aicore__ inline void Fetch(const Visit* now, const Visit* next) const {
-        const bool late = Key::Load::kReadsLateInBackward && now != nullptr && Key::Finishes(*now);
-        bench_.Fetch(late ? now : nullptr, next, load_, store_);
+    __aicore__ inline void Fetch(const Visit& now, bool inHand, const Visit& next, bool goesOn) const {
+        const bool late = Key::Load::kReadsLateInBackward & inHand & Key::Finishes(now);
+        bench_.Fetch<Key::kShares>(now, late, next, goesOn, load_, store_);
     }
 
     __aicore__ inline void Unpack(const Visit& visit) const {
         bench_.earlyIn.Acquire();
+        bench_.earlyIn.Unpack(visit.tile);
         store_.UnpackGrad(visit);
         if constexpr (Key::kNormalises || Key::kGates) {
             bench_.earlyIn.Widen(kX, bench_.Spare(), RepeatsOver(visit.tile));
@@ -80,7 +84,7 @@ public:
         if constexpr (Key::kOnlyGates) {
             store_.Backward(visit);
         } else if (projects && Key::Finishes(visit)) {
-            load_.Backward(visit.tile, sums_);
+            load_.Backward(visit, sums_);
         }
     }
 
@@ -102,14 +106,14 @@ private:
         const bool measures = Key::Measures(visit);
         const bool finishes = Key::Finishes(visit);
         if (measures) {
-            store_.TakeGrad(tile, sums_);
+            store_.TakeGrad(visit, sums_);
         }
         norm_.CentreAndScale(visit);
         if (measures) {
             Compute<Op::kMul>(bench_.Product(), bench_.Values(), bench_.Spare(), RepeatsOver(tile));
-            store_.TakeProduct(tile, sums_);
+            store_.TakeProduct(visit, sums_);
         }
-        store_.FoldFactors(tile);
+        store_.FoldFactors(visit);
         if (!projects) {
             return;
         }
@@ -117,17 +121,17 @@ private:
         for (uint32_t sum = kOfProduct; sum <= kOfGrad; ++sum) {
             const bool ofGrad = sum == kOfGrad;
             const bool needed = sum < norm_.RowSums();
-            const Floats terms = ofGrad ? bench_.Values() : bench_.Product();
-            if (ofGrad && !needed && !finishes) {
+            const Floats terms = bench_.At(Choose(ofGrad, bench_.tiling.values, bench_.tiling.product));
+            if (ofGrad & !needed & !finishes) {
                 break;
             }
-            if (ofGrad || measures) {
-                store_.Weigh(terms, tile, ofGrad);
+            if (ofGrad | measures) {
+                store_.Weigh(terms, visit, ofGrad);
             }
-            if (needed && measures) {
+            if (needed & measures) {
                 norm_.SumRows(sum, terms, visit);
             }
-            if (needed && finishes) {
+            if (needed & finishes) {
                 norm_.Announce(sum);
             }
         }
@@ -152,7 +156,7 @@ __aicore__ inline void RunBackward(const RowGradTiling& tiling, Operands& operan
     {
         Workbench bench(tiling.rows, operands, ub);
         RowBackward<kKey> kernel(bench, tiling.columnSums);
-        RowSchedule<Steps<kKey>::kSliced>(tiling.rows.partition).Run(kernel);
+        RowSchedule<Steps<kKey>::kSliced, Steps<kKey>::kShares>(tiling.rows.partition).Run(kernel);
     }
     if (tiling.gradients.jobCount > 0) {
         // This also drains the core's own pipes, so the Unified Buffer is free for another layout.

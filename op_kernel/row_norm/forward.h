@@ -15,7 +15,10 @@ public:
     __aicore__ inline explicit RowForward(Workbench& bench)
         : bench_(bench), load_(bench), norm_(bench), store_(bench) {}
 
-    __aicore__ inline void Prepare() const { store_.Prepare(false); }
+    __aicore__ inline void Prepare() const {
+        bench_.earlyIn.PrepareUnpacking();
+        store_.Prepare(false);
+    }
 
     __aicore__ inline void Request(const Visit& visit, bool /*band*/, bool columns) const {
         if (NeedsFactors(visit, columns)) {
@@ -36,14 +39,15 @@ public:
         }
     }
 
-    __aicore__ inline void Fetch(const Visit* now, const Visit* next) const {
-        const bool late = Key::Store::kReadsLateInForward && now != nullptr && Key::Finishes(*now);
-        bench_.Fetch(late ? now : nullptr, next, load_, store_);
+    __aicore__ inline void Fetch(const Visit& now, bool inHand, const Visit& next, bool goesOn) const {
+        const bool late = Key::Store::kReadsLateInForward & inHand & Key::Finishes(now);
+        bench_.Fetch<Key::kShares>(now, late, next, goesOn, load_, store_);
     }
 
     __aicore__ inline void Unpack(const Visit& visit) const {
         bench_.earlyIn.Acquire();
-        load_.Unpack(visit.tile);
+        bench_.earlyIn.Unpack(visit.tile);
+        load_.Unpack(visit);
         if (Key::Finishes(visit)) {
             store_.Unpack(visit.tile);
         }
@@ -51,7 +55,7 @@ public:
     }
 
     __aicore__ inline void Work(const Visit& visit) const {
-        load_.Keep(visit.tile, visit.pass == bench_.tiling.partition.firstPass, Key::kStores);
+        load_.Keep(visit, visit.pass == bench_.tiling.partition.firstPass, Key::kStores);
         if constexpr (Key::kNormalises) {
             if (Key::Measures(visit)) {
                 norm_.Measure(visit);
@@ -60,7 +64,7 @@ public:
         }
         if (Key::kStores && Key::Finishes(visit)) {
             store_.Forward(visit, norm_, Key::Measures(visit));
-            bench_.lateOut.Put(kOut, bench_.Values(), visit.tile);
+            bench_.lateOut.Put(kOut, bench_.Values(), visit);
         }
     }
 
@@ -80,7 +84,7 @@ public:
 
 private:
     __aicore__ inline bool NeedsFactors(const Visit& visit, bool opensColumns) const {
-        return !Key::kOnlyGates && opensColumns && (Key::Finishes(visit) || bench_.Holds(kHeldGate));
+        return !Key::kOnlyGates & opensColumns & (Key::Finishes(visit) | bench_.Holds(kHeldGate));
     }
 
     Workbench& bench_;
@@ -116,7 +120,7 @@ __aicore__ inline void RunForward(const RowTiling& tiling, Operands& operands, c
     }
     Workbench bench(tiling, operands, ub);
     RowForward<kKey> kernel(bench);
-    RowSchedule<Steps<kKey>::kSliced>(tiling.partition).Run(kernel);
+    RowSchedule<Steps<kKey>::kSliced, Steps<kKey>::kShares>(tiling.partition).Run(kernel);
 }
 
 }  // namespace nk

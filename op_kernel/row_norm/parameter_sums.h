@@ -41,7 +41,8 @@ private:
     // `step` one for each that is summed. A step past the last does not exist.
     __aicore__ inline Place Locate(const SumJob& job, int64_t piece, int64_t step) const {
         Place place{};
-        place.column = TakeDigit(job.keepsColumns ? piece : step, job.width, job.tileColumns);
+        int64_t numbers[] = {step, piece};
+        place.column = TakeDigit(numbers[job.keepsColumns], job.width, job.tileColumns);
         place.columns = static_cast<uint32_t>(Smaller<int64_t>(job.tileColumns, job.width - place.column));
         place.rows = 1;
         place.partRows = 1;
@@ -50,24 +51,21 @@ private:
             const int64_t size = rows_.partition.sizes[axis];
             const bool kept = (job.keptAxes >> axis & 1) != 0;
             const bool tiled = axis + 1 == job.axes;
-            const int64_t index = TakeDigit(kept ? piece : step, size, tiled ? job.tileRows : 1);
+            const uint32_t tile = Choose<uint32_t>(tiled, job.tileRows, 1);
+            const int64_t index = TakeDigit(numbers[kept], size, tile);
             place.index[axis] = index;
-            place.rows =
-                tiled ? static_cast<uint32_t>(Smaller<int64_t>(job.tileRows, size - index)) : place.rows;
+            place.rows *= static_cast<uint32_t>(Smaller<int64_t>(tile, size - index));
             place.row += index * place.partRows;
             place.partRows *= size;
-            place.gradientRow += kept ? index * gradientRows : 0;
-            gradientRows *= kept ? size : 1;
+            place.gradientRow += Choose<int64_t>(kept, index * gradientRows, 0);
+            gradientRows *= Choose<int64_t>(kept, size, 1);
         }
-        place.exists = step == 0;
+        place.exists = numbers[0] == 0;
         return place;
     }
 
     // The start of a tile along an axis of `size`.
     __aicore__ static inline int64_t TakeDigit(int64_t& number, int64_t size, uint32_t tile) {
-        if (number == 0 || size <= tile) {
-            return 0;
-        }
         const int64_t tiles = CeilDiv<int64_t>(size, tile);
         const int64_t digit = number % tiles;
         number /= tiles;
@@ -76,7 +74,8 @@ private:
 
     __aicore__ inline void SumPiece(const SumJob& job, int64_t piece) const {
         const Floats total = ub_.FloatsAt(plan_.total * kBlockBytes);
-        const uint32_t totalPitch = job.keepsColumns ? PitchFor<uint32_t>(job.tileColumns) : kRepeatFloats;
+        const uint32_t totalPitch =
+            Choose(job.keepsColumns, PitchFor<uint32_t>(job.tileColumns), kRepeatFloats);
         Fill(total, 0.0F, job.tileRows * totalPitch);
         Place place{};
         for (int64_t step = 0;; ++step) {
@@ -91,9 +90,9 @@ private:
             }
         }
         // The kept digits are the same at every step, so the last place still tells where the sums go.
-        const bool keepsRows = job.axes > 0 && (job.keptAxes >> (job.axes - 1) & 1) != 0;
-        const uint32_t rows = keepsRows ? place.rows : 1;
-        FoldRows<Op::kAdd>(total, keepsRows ? 1 : job.tileRows, totalPitch);
+        const bool keepsRows = (2U * job.keptAxes >> job.axes & 1) != 0;
+        const uint32_t rows = Choose(keepsRows, place.rows, 1U);
+        FoldRows<Op::kAdd>(total, Choose<uint32_t>(keepsRows, 1, job.tileRows), totalPitch);
         if (job.keepsColumns) {
             Store(job, total,
                   Tile{place.gradientRow * job.width + place.column, job.width, rows, place.columns,
@@ -116,15 +115,13 @@ private:
                         place.columns, PitchFor<uint32_t>(job.tileColumns)};
         const bool multiplies = term.factor != kNoRole;
         Fence<HardEvent::V_MTE2>();
-        for (uint32_t copy = 0; copy < (multiplies ? 2 : 1); ++copy) {
-            TileStack stack{tile, place.partRows * job.width, parts};
-            if (copy > 0) {
-                stack.first.offset = operands_.RowOffset(term.factor, place.index) + place.column;
-                stack.first.stride = job.axes > 0 ? operands_.Strides(term.factor)[job.axes - 1] : 0;
-                stack.count = 1;
-            }
-            (copy > 0 ? operands_[term.factor] : operands_.Workspace(term.workspaceAt))
-                .CopyIn(copy > 0 ? staging : terms.ReinterpretCast<uint8_t>(), stack);
+        operands_.Workspace(term.workspaceAt)
+            .CopyIn(terms.ReinterpretCast<uint8_t>(), TileStack{tile, place.partRows * job.width, parts});
+        if (multiplies) {
+            TileStack rows{tile, 0, 1};
+            rows.first.offset = operands_.RowOffset(term.factor, place.index) + place.column;
+            rows.first.stride = job.axes > 0 ? operands_.Strides(term.factor)[job.axes - 1] : 0;
+            operands_[term.factor].CopyIn(staging, rows);
         }
         Fence<HardEvent::MTE2_V>();
         FoldRows<Op::kAdd>(terms, parts, Lanes(tile));
@@ -139,7 +136,8 @@ private:
         const Floats total = ub_.FloatsAt(plan_.total * kBlockBytes);
         if (job.keepsColumns) {
             // By count: whole repeats would run on into the sums of rows that a short tile lacks.
-            Update<Op::kAdd>(total, terms, Lanes(tile));
+            Issue<Op::kAdd>(total, total, terms, static_cast<int32_t>(Lanes(tile)));
+            AscendC::PipeBarrier<PIPE_V>();
             return;
         }
         const AscendC::BinaryRepeatParams downRows(1, 1, 1, kBlockFloats, kBlockFloats,

@@ -45,6 +45,10 @@ enum Role : uint8_t {
 constexpr uint32_t kRoles = 22;
 static_assert(kRoles == kNoRole);
 
+// The operands that have a row for each share: see RowPartition.
+constexpr uint32_t kSharedRoles = 1U << kGate | 1U << kScale | 1U << kShift | 1U << kCos | 1U << kSin |
+                                  1U << kGradGate | 1U << kGradScale | 1U << kGradShift;
+
 // Every core copies the tiling data before it starts, which is modelled at a microsecond for 1.3 KB. So a
 // buffer is named by the block of the Unified Buffer where it starts. One that the plan leaves out is far
 // outside, so a use faults.
@@ -74,6 +78,11 @@ enum Pass : uint8_t { kMeasurePass, kFinishPass };
 //
 // A row too wide for a tile is cut into slices. A team then has `teamCores` cores, each with a run of slices.
 // Where that is more than one they meet at a SyncAll, so the team has one unit of one band.
+//
+// A share is the rows that use one row of each streamed scale, shift, gate or table. The schedule takes them
+// one after another, so such a row is read once and its gradient is summed on the core. A share is one row,
+// unless it is a run along the last axis, or there are laps. Laps go along the axis before the last, which
+// then has a size of 1 here: each tile is followed by the same rows of every other lap.
 struct RowPartition {
     int64_t sizes[kRowAxes];  // of the axes that number the rows, with leading ones as padding
     int64_t groups;
@@ -92,7 +101,10 @@ struct RowPartition {
     uint32_t tileInner;
     uint32_t tileOuter;
     uint32_t bandRows;
-    uint32_t bandLanes;  // of each array of row statistics: bandRows, rounded up to blocks
+    uint32_t bandLanes;  // of each array of row statistics
+    uint32_t lapLanes;   // of each lap in those: bandRows, rounded up to blocks
+    uint32_t laps;
+    bool sharesRuns;
     Pass firstPass;
     Pass lastPass;
 };
@@ -109,11 +121,16 @@ constexpr uint32_t kStrideSets = 7;
 constexpr uint32_t kWorkspaceArrays = 3;
 
 // Streams that share their staging slots' flags, so that the number of events does not grow with them.
+//
+// A row that ends inside a block is a slow burst of its own. So a packed stream is copied with its rows end
+// to end, and the vector unit spreads them to the tile's pitch, or closes them up.
 constexpr uint32_t kMaxRingStreams = 4;
 struct Ring {
     Staging staging;
     Role roles[kMaxRingStreams];
-    uint32_t count;
+    Buffer copied[kMaxRingStreams];  // within a slot. It is the stream's staging, unless that is packed
+    uint8_t count;
+    uint8_t packed;  // a bit for each stream
 };
 
 // Vectors with one value for each column, built from the held operands.
@@ -150,6 +167,17 @@ struct RowValues {
 };
 constexpr uint32_t kMomentArrays = 4;
 constexpr uint32_t kRowSumArrays = 2;
+
+// Float32, with a row for each share of a tile. Where shares are single rows, most of these are other tiles.
+struct ShareBuffers {
+    Buffer scales;       // m
+    Buffer multipliers;  // m * weight
+    Buffer terms;        // forward: m * bias + shift. Backward: of a parameter's gradient
+    Buffer gates;
+    Buffer sumOfGrad;  // kNoBuffer where there is nothing to add up
+    Buffer sumOfProduct;
+    Buffer sumOfGateTerm;
+};
 
 // How each channel meets the other of its pair.
 enum class Pairing : uint8_t {
@@ -194,7 +222,9 @@ enum class Halves : uint8_t { kNone, kGateFirst, kGateSecond };
 
 struct GatingPlan {
     Buffer ones;       // one repeat
-    Buffer steepness;  // a float32 tile, for the slope of gelu_tanh
+    Buffer activated;  // float32 tiles of the backward
+    Buffer slopes;
+    Buffer steepness;  // for the slope of gelu_tanh
     Activation activation;
     Halves halves;
 };
@@ -214,8 +244,9 @@ struct RowTiling {
     Buffer values;
     Buffer spare;
     Buffer product;
-    Buffer modulation;
-    Buffer scaleTerm;
+    ShareBuffers shares;
+    Buffer unpacking;       // Gather's offsets, from packed rows to the tile
+    uint8_t unpackedBytes;  // that it moves as one
     ColumnFactorPlan factors;
     RowValues rowValues;
     RowScratch scratch;

@@ -15,11 +15,17 @@ struct RowRange {
 
 // One tile, in one pass.
 struct Visit {
-    Tile tile;  // as it lies in a dense array of x's shape
-    int64_t row;
+    Tile tile;    // as it lies in a dense array of x's shape
+    Tile shared;  // a row for each of its shares, as they lie in a dense array of shares
+    bool opensShare;
+    bool closesShare;
+    uint32_t lap;
+    int64_t row;              // of the first lap
     int64_t index[kRowAxes];  // of that row
+    int64_t run;              // along the last axis, that the row is in
     uint32_t inner;           // tile.rows is outer * inner
     uint32_t outer;
+    uint32_t lane;  // where the tile's row statistics start, in the band's arrays
     uint32_t column;
     uint32_t slice;
     uint32_t level;  // of RowTotals, which the slice is measured into
@@ -30,17 +36,8 @@ struct Visit {
     RowRange band;
 };
 
-// Where the tile's row statistics start, in the band's arrays.
-__aicore__ inline uint32_t BandLane(const Visit& visit) {
-    return static_cast<uint32_t>(visit.row - visit.band.begin);
-}
-
-__aicore__ inline uint32_t BandRows(const Visit& visit) {
-    return static_cast<uint32_t>(visit.band.end - visit.band.begin);
-}
-
-// For each unit, for each band, for each pass, for each slice, for each tile.
-template <bool kSliced>
+// For each unit, for each band, for each pass, for each slice, for each tile, for each lap.
+template <bool kSliced, bool kShares>
 class RowSchedule {
 public:
     __aicore__ inline explicit RowSchedule(const RowPartition& partition) : cut_(partition) {
@@ -59,6 +56,7 @@ public:
         now.unit = UnitsBefore(team_) - 1;
         now.slice = lastSlice_;
         now.pass = cut_.lastPass;
+        now.closesShare = true;
         for (bool goesOn = true; goesOn;) {
             const bool inHand = now.tile.rows > 0;
             if (inHand) {
@@ -69,15 +67,15 @@ public:
             }
             Visit next = now;
             goesOn = Advance(next);
-            if (!inHand && goesOn) {
+            if (!inHand & goesOn) {
                 // Ahead of the first tile, so that the factors are built while that loads.
                 kernel.Request(next, true, true);
             }
-            kernel.Fetch(inHand ? &now : nullptr, goesOn ? &next : nullptr);
+            kernel.Fetch(now, inHand, next, goesOn);
             if (inHand) {
                 kernel.Work(now);
                 Close(kernel, now);
-                if (goesOn && OpensSweep(next)) {
+                if (goesOn & OpensSweep(next)) {
                     kernel.Request(next, OpensBand(next), OpensColumns(next));
                 }
             } else if (goesOn) {
@@ -89,12 +87,12 @@ public:
 
 private:
     // A sweep is the tiles of one slice of one band.
-    __aicore__ static inline bool OpensSweep(const Visit& visit) { return visit.row == visit.band.begin; }
+    __aicore__ static inline bool OpensSweep(const Visit& visit) { return visit.lane == 0; }
 
     __aicore__ inline bool OpensPass(const Visit& visit) const { return visit.slice == firstSlice_; }
 
     __aicore__ inline bool OpensBand(const Visit& visit) const {
-        return !kSliced || (OpensPass(visit) && visit.pass == cut_.firstPass);
+        return !kSliced | (OpensPass(visit) & (visit.pass == cut_.firstPass));
     }
 
     // Column factors and column sums last for a unit, or for a slice of a band.
@@ -104,7 +102,7 @@ private:
 
     template <class Kernel>
     __aicore__ inline void Close(Kernel& kernel, const Visit& visit) const {
-        if (visit.row + visit.tile.rows != visit.band.end) {
+        if ((visit.row + visit.tile.rows != visit.band.end) | (kShares & !visit.closesShare)) {
             return;
         }
         if (kSliced || visit.band.end == visit.unitRows.end) {
@@ -113,7 +111,8 @@ private:
         if constexpr (kSliced) {
             if (visit.pass == kMeasurePass) {
                 const bool last = visit.slice == lastSlice_;
-                kernel.MergeSlice(visit, last ? visit.level : visit.level + 1 - Level(visit.slice + 1), last);
+                kernel.MergeSlice(visit, Choose(last, visit.level, visit.level + 1 - Level(visit.slice + 1)),
+                                  last);
             }
         }
         if (!kSliced || (visit.pass == cut_.lastPass && visit.slice == 0)) {
@@ -136,31 +135,54 @@ private:
 
     // Moves on to the next tile, if there is one.
     __aicore__ inline bool Advance(Visit& visit) const {
-        visit.row += visit.tile.rows;
-        visit.index[kRowAxes - 1] += visit.tile.rows;
-        const bool startsSweep = visit.row == visit.band.end;
-        if (startsSweep && !NextSweep(visit)) {
-            return false;
+        if (kShares & !visit.closesShare & (cut_.laps > 1)) {
+            visit.index[kRowAxes - 2] = ++visit.lap;
+            visit.lane += cut_.lapLanes;
+            visit.tile.offset += cut_.sizes[kRowAxes - 1] * cut_.width;
+            visit.opensShare = false;
+            visit.closesShare = visit.lap + 1 == cut_.laps;
+            return true;
         }
-        if (startsSweep || visit.index[kRowAxes - 1] >= cut_.sizes[kRowAxes - 1]) {
+        visit.row += visit.tile.rows;
+        visit.index[kRowAxes - 1] += visit.inner;
+        const bool endsRun = visit.index[kRowAxes - 1] == cut_.sizes[kRowAxes - 1];
+        const uint32_t runs = Choose(endsRun, visit.outer, 0U);
+        visit.index[kRowAxes - 1] = Choose<int64_t>(endsRun, 0, visit.index[kRowAxes - 1]);
+        visit.index[kRowAxes - 2] += int64_t{runs} - visit.lap;
+        visit.run += runs;
+        visit.lap = 0;
+        const bool startsSweep = visit.row == visit.band.end;
+        if (startsSweep | (visit.index[kRowAxes - 2] == cut_.sizes[kRowAxes - 2])) {
+            if (startsSweep && !NextSweep(visit)) {
+                return false;
+            }
             Locate(visit);
         }
         const auto left = static_cast<uint32_t>(visit.band.end - visit.row);
         visit.inner = Along(visit, kRowAxes - 1, Smaller(cut_.tileInner, left));
-        visit.outer =
-            cut_.tileOuter == 1 ? 1 : Along(visit, kRowAxes - 2, Smaller(cut_.tileOuter, left / visit.inner));
+        visit.outer = Along(visit, kRowAxes - 2, Smaller(cut_.tileOuter, left / visit.inner));
         visit.tile.rows = visit.outer * visit.inner;
-        visit.tile.offset = visit.row * cut_.width + visit.column;
+        visit.lane = static_cast<uint32_t>(visit.row - visit.band.begin);
+        const int64_t inRun = visit.index[kRowAxes - 1];
+        visit.tile.offset = ((visit.row - inRun) * cut_.laps + inRun) * cut_.width + visit.column;
+        visit.shared = visit.tile;
+        const bool byRun = kShares & cut_.sharesRuns;
+        const int64_t run = cut_.sizes[kRowAxes - 1];
+        visit.shared.offset = Choose(byRun, visit.run, visit.row) * cut_.width + visit.column;
+        visit.shared.rows = Choose(byRun, visit.outer, visit.tile.rows);
+        visit.opensShare = !byRun | (inRun == 0);
+        visit.closesShare = (cut_.laps == 1) & (!byRun | (inRun + visit.inner == run));
         return true;
     }
 
     __aicore__ inline void Locate(Visit& visit) const {
-        int64_t rest = visit.row;
-        for (uint32_t axis = kRowAxes; axis-- > 0;) {
-            const int64_t carry = rest < cut_.sizes[axis] ? 0 : rest / cut_.sizes[axis];
-            visit.index[axis] = rest - carry * cut_.sizes[axis];
-            rest = carry;
-        }
+        static_assert(kRowAxes == 4);
+        visit.run = visit.row / cut_.sizes[3];
+        const int64_t planes = visit.run / cut_.sizes[2];
+        visit.index[3] = visit.row - visit.run * cut_.sizes[3];
+        visit.index[2] = visit.run - planes * cut_.sizes[2];
+        visit.index[0] = planes / cut_.sizes[1];
+        visit.index[1] = planes - visit.index[0] * cut_.sizes[1];
     }
 
     // A tile stops where its axis ends, since a strided operand may jump there.

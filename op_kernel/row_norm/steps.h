@@ -36,6 +36,7 @@ struct Steps {
     static constexpr bool kGates = (kKey & kKeyGating) != 0;
     // Nothing is held or summed, so a sweep needs no opening or closing.
     static constexpr bool kOnlyGates = kGates && !kNormalises;
+    static constexpr bool kShares = (kKey & (kKeyTokenModulation | kKeyResidual | kKeyRotation)) != 0;
     // A gated residual alone ends with its first step.
     static constexpr bool kStores = kNormalises || kRotates || kGates;
 

@@ -14,8 +14,8 @@ public:
         : tiling(plan),
           operands(given),
           rowOps(ub, plan.scratch),
-          earlyIn(plan.earlyIn, given, ub),
-          lateIn(plan.lateIn, given, ub),
+          earlyIn(plan.earlyIn, plan, given, ub),
+          lateIn(plan.lateIn, plan, given, ub),
           earlyOut(plan.earlyOut, given, ub),
           lateOut(plan.lateOut, given, ub),
           ub_(ub),
@@ -43,13 +43,54 @@ public:
         }
     }
 
-    // Starts the late copies of the tile in hand, then the early ones of the next. Either may be null. As a
-    // loop, the long code of a strided copy stands once.
-    template <class Load, class Store>
-    __aicore__ inline void Fetch(const Visit* late, const Visit* early, const Load& load,
+    // data[row, :] = data[row, :] op shared[the row's share, :]
+    template <Op kOp>
+    __aicore__ inline void Spread(const Floats& data, const Floats& shared, const Visit& visit) const {
+        if (tiling.partition.sharesRuns) {
+            const RunView rows = RowsOf(data, visit);
+            IssueByRun<kOp>(rows, rows, RunView{shared, rows.rowPitch, 0}, RunsOf(visit));
+            AscendC::PipeBarrier<PIPE_V>();
+        } else {
+            Update<kOp>(data, shared, RepeatsOver(visit.tile));
+        }
+    }
+
+    // Adds a tile of terms to the sums of its shares, and returns those. Without a buffer they are the terms.
+    __aicore__ inline Floats Collect(Buffer buffer, const Floats& terms, const Visit& visit) const {
+        if (buffer == kNoBuffer) {
+            return terms;
+        }
+        const Floats sums = At(buffer);
+        if (visit.opensShare) {
+            Fill(sums, 0.0F, Lanes(visit.shared));
+        }
+        if (tiling.partition.sharesRuns) {
+            const RunView shares{sums, visit.tile.pitch, 0};
+            IssueByRun<Op::kAdd, true>(shares, RowsOf(terms, visit), shares, RunsOf(visit));
+        } else {
+            Update<Op::kAdd>(sums, terms, RepeatsOver(visit.tile));
+        }
+        return sums;
+    }
+
+    // Where the statistics of the visit's band lie, with a row for each lap.
+    __aicore__ inline Tile BandOf(const Visit& visit) const {
+        const RowPartition& cut = tiling.partition;
+        return Tile{visit.band.begin + (visit.row - visit.index[kRowAxes - 1]) * (cut.laps - 1),
+                    cut.sizes[kRowAxes - 1], cut.laps,
+                    static_cast<uint32_t>(visit.band.end - visit.band.begin), cut.lapLanes};
+    }
+
+    // Starts the late copies of the tile in hand, then the early ones of the next. Either may be left out. As
+    // a loop, the long code of a strided copy stands once.
+    template <bool kShares, class Load, class Store>
+    __aicore__ inline void Fetch(const Visit& now, bool late, const Visit& next, bool early, const Load& load,
                                  const Store& store) const {
-        for (uint32_t ring = late == nullptr ? 1 : 0; ring < (early == nullptr ? 1 : 2); ++ring) {
-            (ring == 0 ? lateIn : earlyIn).Fetch(ring == 0 ? *late : *early, load, store);
+        const InputRing* rings[] = {&lateIn, &earlyIn};
+        const Visit* visits[] = {&now, &next};
+        for (uint32_t ring = Choose(late & (tiling.lateIn.count > 0), 0U, 1U); ring < Choose(early, 2U, 1U);
+             ++ring) {
+            rings[ring]->Fetch<kShares>(*visits[ring], load, store);
         }
     }
 
@@ -104,6 +145,14 @@ public:
     OutputRing lateOut;
 
 private:
+    __aicore__ static inline Runs RunsOf(const Visit& visit) {
+        return Runs{visit.outer, visit.inner, visit.tile.pitch};
+    }
+
+    __aicore__ static inline RunView RowsOf(const Floats& data, const Visit& visit) {
+        return RunView{data, visit.inner * visit.tile.pitch, visit.tile.pitch};
+    }
+
     const UnifiedBuffer& ub_;
     AscendC::TEventID landed_;
 };

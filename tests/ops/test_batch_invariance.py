@@ -12,7 +12,7 @@ import normkit
 from normkit.backend import BACKENDS
 from support import DTYPES, forward_backward, randn, same_bits
 
-# Around each choice of a kernel: packed or padded rows, scalars or broadcasts, the depth of a sum, and slices.
+# Around each choice of a kernel: packed rows, scalars or broadcasts, the depth of a sum, and slices.
 WIDTHS = (5, 72, 100, 128, 400, 1001, 1152, 2200, 3072, 5000, 7168, 9001, 16384, 40000)
 
 

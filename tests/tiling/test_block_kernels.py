@@ -52,6 +52,38 @@ def test_many_rows_on_each_core(shape, seed):
         check_norm_rope(Draw(rng, shape), ["rms", "none", "layer"][seed], across_heads=False)
 
 
+class SharedAlong(Draw):
+    """Every scale, shift, gate and table is shared along one axis."""
+
+    def __init__(self, rng, shape, axis):
+        super().__init__(rng, shape)
+        self.axis = axis
+
+    def shared_shape(self, last=None):
+        return (*self.shape[: self.axis], 1, *self.shape[self.axis + 1 : -1], last or self.shape[-1])
+
+
+LAPS = [((3, 53, 1030), 0), ((2, 2, 450, 72), 1), ((34, 50, 1024), 0), ((2, 49, 9001), 0)]
+RUNS = [((200, 3, 100), 1), ((2, 100, 30, 16), 2), ((193, 2, 2500), 1), ((193, 2, 9001), 1)]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))])
+@pytest.mark.parametrize(("shape", "axis"), LAPS + RUNS, ids=str)
+def test_rows_that_share_their_operands(shape, axis, seed):
+    rng = random.Random(f"{shape}{seed}")
+    check_row_norm(SharedAlong(rng, shape, axis), ["layer", "rms", "none"][seed % 3])
+    if shape[-1] <= 1024:
+        check_norm_rope(SharedAlong(rng, shape, axis), ["rms", "none", "layer"][seed % 3], across_heads=False)
+
+
+@pytest.mark.parametrize("shared", [(1, 200, 1024), (200, 1, 1024)], ids=str)
+def test_a_gradient_that_few_rows_share_needs_no_workspace(shared):
+    x = randn(*(2 if size == 1 else size for size in shared))
+    with normkit.simulate() as run:
+        check(ROW_NORM_GRAD, grad=x, y=x, gate=randn(*shared), y_dtype=x.dtype)
+    assert run.launches[0].workspace_bytes == 0
+
+
 def test_slices_carry_their_sums_from_band_to_band():
     # Heads that do not start on a block are a slice each, which makes slices where many rows are cheap.
     check_norm_rope(Draw(random.Random(1), (48 * 1100, 2, 6), dense_axes=2), "layer", across_heads=True)

@@ -100,42 +100,45 @@ public:
 
     // Without a norm this is the rest of the backward. x is in the spare tile.
     __aicore__ inline void Backward(const Visit& visit) const {
-        Tile tile = visit.tile;
+        Visit stored = visit;
+        Tile& tile = stored.tile;
         if (plan_.halves != Halves::kNone) {
             tile.offset += visit.row * tile.stride;
             tile.stride *= 2;
+            stored.shared = tile;
         }
         if (bench_.Streams(kGradGate)) {
             Compute<Op::kMul>(bench_.Product(), bench_.Values(), bench_.Spare(), RepeatsOver(tile));
             Update<Op::kMul>(bench_.Product(), Slopes(), RepeatsOver(tile));
-            bench_.earlyOut.Put(kGradGate, bench_.Product(), tile);
+            bench_.earlyOut.Put(kGradGate, bench_.Product(), stored);
         }
         if (bench_.Streams(kGradX)) {
             Modulate(bench_.Values(), tile);
-            bench_.lateOut.Put(kGradX, bench_.Values(), tile);
+            bench_.lateOut.Put(kGradX, bench_.Values(), stored);
         }
     }
 
-    __aicore__ inline void TakeGrad(const Tile& /*tile*/, const ColumnSums& /*sums*/) const {}
+    __aicore__ inline void TakeGrad(const Visit& /*visit*/, const ColumnSums& /*sums*/) const {}
 
     // dy * z is in the product tile, and is left times a.
-    __aicore__ inline void TakeProduct(const Tile& tile, const ColumnSums& sums) const {
+    __aicore__ inline void TakeProduct(const Visit& visit, const ColumnSums& sums) const {
+        const Tile& tile = visit.tile;
         if (bench_.Streams(kGradGate)) {
             Update<Op::kMul>(Slopes(), bench_.Product(), RepeatsOver(tile));
             bench_.Apply<Op::kMul>(kMultiplier, Slopes(), tile);
-            bench_.earlyOut.Put(kGradGate, Slopes(), tile);
+            bench_.earlyOut.Put(kGradGate, Slopes(), visit);
         }
         Modulate(bench_.Product(), tile);
         sums.Add(kSumOfProduct, bench_.Product(), tile);
     }
 
-    __aicore__ inline void FoldFactors(const Tile& /*tile*/) const {}
+    __aicore__ inline void FoldFactors(const Visit& /*visit*/) const {}
 
-    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool ofGrad) const {
+    __aicore__ inline void Weigh(const Floats& terms, const Visit& visit, bool ofGrad) const {
         if (ofGrad) {
-            Modulate(terms, tile);
+            Modulate(terms, visit.tile);
         }
-        bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
+        bench_.Apply<Op::kMul>(kMultiplier, terms, visit.tile);
     }
 
 private:
@@ -144,8 +147,8 @@ private:
     static constexpr float kSaturatedSquare = 400;  // from here on s is 0 or 1
 
     __aicore__ inline Floats Gates() const { return bench_.Product(); }
-    __aicore__ inline Floats Activated() const { return bench_.At(bench_.tiling.modulation); }
-    __aicore__ inline Floats Slopes() const { return bench_.At(bench_.tiling.scaleTerm); }
+    __aicore__ inline Floats Activated() const { return bench_.At(plan_.activated); }
+    __aicore__ inline Floats Slopes() const { return bench_.At(plan_.slopes); }
 
     __aicore__ inline void Modulate(const Floats& data, const Tile& tile) const {
         Update<Op::kMul>(data, Activated(), RepeatsOver(tile));

@@ -3,7 +3,7 @@
 // Held operands are folded into one multiplier and one addend for each column, so they cost two passes
 // however many there are. The backward then needs only A = sum of dy and C = sum of dy * z over each group:
 //     pd_shift = A        pd_scale = weight * C + bias * A        pd_bias = m * A        pd_weight = m * C
-// With kPerToken, scale or shift may be streamed instead, and those formulas apply to each row by itself.
+// With kPerToken, scale or shift may be streamed instead, and those formulas apply to each share of rows.
 // The batch decides whether they are, so a streamed operand is folded in the order that a held one is.
 #ifndef NK_ROW_NORM_STEPS_MODULATION_H
 #define NK_ROW_NORM_STEPS_MODULATION_H
@@ -17,7 +17,7 @@ class Modulation {
 public:
     static constexpr bool kReadsLateInForward = kPerToken;
 
-    __aicore__ inline explicit Modulation(Workbench& bench) : bench_(bench) {}
+    __aicore__ inline explicit Modulation(Workbench& bench) : bench_(bench), at_(bench.tiling.shares) {}
 
     __aicore__ inline void Prepare(bool /*backward*/) const {}
     __aicore__ inline void OpenColumns(const Tile& /*tile*/) const {}
@@ -27,128 +27,150 @@ public:
     // Turns the values into out.
     template <class Norm>
     __aicore__ inline void Forward(const Visit& visit, const Norm& norm, bool centred) const {
-        const Tile& tile = visit.tile;
         const Floats values = bench_.Values();
         if (!centred) {
             norm.Centre(values, visit);
         }
         norm.Normalise(values, visit);
-        const Floats spare = bench_.Spare();
-        if constexpr (kPerToken) {
-            bench_.lateIn.Acquire();
+        if (!kPerToken || bench_.tiling.lateIn.count == 0) {
+            bench_.Apply<Op::kMul>(kMultiplier, values, visit.tile);
+            bench_.Apply<Op::kAdd>(kAddend, values, visit.tile);
+            return;
         }
-        if (ScaleIsStreamed()) {
-            WidenScale(bench_.lateIn, Multipliers(), tile);
-            if (bench_.Holds(kAddend)) {
-                bench_.Held(kAddend).template Apply<Op::kMul>(ScaleTerm(), Multipliers(), tile);
+        const Tile& shared = visit.shared;
+        const Floats addends = bench_.At(at_.terms);
+        const bool scalesBias = ScaleIsStreamed() & bench_.Holds(kAddend);
+        bench_.lateIn.Acquire();
+        if (visit.opensShare & ScaleIsStreamed()) {
+            WidenScale(bench_.lateIn, shared);
+            if (scalesBias) {
+                bench_.Held(kAddend).template Apply<Op::kMul>(addends, Scales(), shared);
             }
         }
-        FoldFactors(tile);
-        Weigh(values, tile, true);
-        const bool shifts = kPerToken && bench_.Streams(kShift);
-        if (shifts) {
-            bench_.lateIn.Widen(kShift, spare, RepeatsOver(tile));
+        FoldFactors(visit);
+        Weigh(values, visit, true);
+        if (visit.opensShare & bench_.Streams(kShift)) {
+            bench_.lateIn.Widen(kShift, bench_.At(Choose(scalesBias, bench_.tiling.spare, at_.terms)),
+                                RepeatsOver(shared));
+            if (scalesBias) {
+                Update<Op::kAdd>(addends, bench_.Spare(), RepeatsOver(shared));
+            } else {
+                bench_.Apply<Op::kAdd>(kAddend, addends, shared);
+            }
         }
-        if constexpr (kPerToken) {
-            bench_.lateIn.Release();
-        }
-        if (ScaleIsStreamed() && bench_.Holds(kAddend)) {
-            Update<Op::kAdd>(shifts ? spare : values, ScaleTerm(), RepeatsOver(tile));
-        } else {
-            bench_.Apply<Op::kAdd>(kAddend, shifts ? spare : values, tile);
-        }
-        if (shifts) {
-            Update<Op::kAdd>(values, spare, RepeatsOver(tile));
+        bench_.lateIn.Release();
+        if (scalesBias | bench_.Streams(kShift)) {
+            bench_.Spread<Op::kAdd>(values, addends, visit);
         }
     }
 
     // Leaves dy in the values.
     __aicore__ inline void UnpackGrad(const Visit& visit) const {
         bench_.earlyIn.Widen(kGrad, bench_.Values(), RepeatsOver(visit.tile));
-        if (ScaleIsStreamed()) {
-            WidenScale(bench_.earlyIn, Multipliers(), visit.tile);
+        if (ScaleIsStreamed() & visit.opensShare) {
+            WidenScale(bench_.earlyIn, visit.shared);
         }
     }
 
     // The parts of the gradients that come from dy, which is in the values.
-    __aicore__ inline void TakeGrad(const Tile& tile, const ColumnSums& sums) const {
-        const Floats dy = bench_.Values();
-        sums.Add(kSumOfGrad, dy, tile);
-        if constexpr (kPerToken) {
-            AddModulated(sums, kSumOfModulatedGrad, dy, tile);
-            if (bench_.Holds(kAddend)) {
-                bench_.Held(kAddend).template Apply<Op::kMul>(ScaleTerm(), dy, tile);
-            }
+    __aicore__ inline void TakeGrad(const Visit& visit, const ColumnSums& sums) const {
+        if (!StreamsInBackward()) {
+            sums.Add(kSumOfGrad, bench_.Values(), visit.tile);
+            return;
+        }
+        const Tile& shared = visit.shared;
+        const Floats total = bench_.Collect(at_.sumOfGrad, bench_.Values(), visit);
+        if (!visit.closesShare) {
+            return;
+        }
+        sums.Add(kSumOfGrad, total, shared);
+        if (sums.Wants(kSumOfModulatedGrad)) {
+            sums.Add(kSumOfModulatedGrad, Scaled(total, shared), shared);
+        }
+        if (bench_.Holds(kAddend)) {
+            bench_.Held(kAddend).template Apply<Op::kMul>(Terms(), total, shared);
+        }
+        if (bench_.tiling.earlyOut.count > 0) {
             bench_.earlyOut.Acquire();
-            if (bench_.Streams(kGradShift)) {
-                bench_.earlyOut.Narrow(kGradShift, dy, tile);
-            }
+        }
+        if (bench_.Streams(kGradShift)) {
+            bench_.earlyOut.Narrow(kGradShift, total, shared);
         }
     }
 
     // And from dy * z, which is in the product tile.
-    __aicore__ inline void TakeProduct(const Tile& tile, const ColumnSums& sums) const {
-        if constexpr (kPerToken) {
-            if (bench_.Streams(kGradScale)) {
-                bench_.earlyOut.Narrow(kGradScale, ScaleGradient(tile), tile);
-            }
-            bench_.earlyOut.Send(tile);
+    __aicore__ inline void TakeProduct(const Visit& visit, const ColumnSums& sums) const {
+        if (!StreamsInBackward()) {
+            sums.Add(kSumOfProduct, bench_.Product(), visit.tile);
+            return;
         }
-        AddModulated(sums, kSumOfProduct, bench_.Product(), tile);
+        const Tile& shared = visit.shared;
+        const Floats total = bench_.Collect(at_.sumOfProduct, bench_.Product(), visit);
+        if (!visit.closesShare) {
+            return;
+        }
+        if (bench_.Streams(kGradScale)) {
+            bench_.earlyOut.Narrow(kGradScale, ScaleGradient(total, shared), shared);
+        }
+        if (bench_.tiling.earlyOut.count > 0) {
+            bench_.earlyOut.Send(visit);
+        }
+        if (sums.Wants(kSumOfProduct)) {
+            sums.Add(kSumOfProduct, ScaleIsStreamed() ? Scaled(total, shared) : total, shared);
+        }
     }
 
-    // From here on a streamed m is times the weight.
-    __aicore__ inline void FoldFactors(const Tile& tile) const {
-        if (ScaleIsStreamed()) {
-            bench_.Apply<Op::kMul>(kMultiplier, Multipliers(), tile);
+    // The multipliers may take the place of m, so call this after its other uses.
+    __aicore__ inline void FoldFactors(const Visit& visit) const {
+        if (ScaleIsStreamed() & visit.opensShare & bench_.Holds(kMultiplier)) {
+            bench_.Held(kMultiplier)
+                .template Apply<Op::kMul>(bench_.At(at_.multipliers), Scales(), visit.shared);
         }
     }
 
     // terms *= m * weight
-    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool /*ofGrad*/) const {
+    __aicore__ inline void Weigh(const Floats& terms, const Visit& visit, bool /*ofGrad*/) const {
         if (ScaleIsStreamed()) {
-            Update<Op::kMul>(terms, Multipliers(), RepeatsOver(tile));
+            bench_.Spread<Op::kMul>(terms, bench_.At(at_.multipliers), visit);
         } else {
-            bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
+            bench_.Apply<Op::kMul>(kMultiplier, terms, visit.tile);
         }
     }
 
 private:
     __aicore__ inline bool ScaleIsStreamed() const { return kPerToken && bench_.Streams(kScale); }
-    __aicore__ inline Floats Multipliers() const { return bench_.At(bench_.tiling.modulation); }
-    __aicore__ inline Floats ScaleTerm() const { return bench_.At(bench_.tiling.scaleTerm); }
+    __aicore__ inline bool StreamsInBackward() const {
+        return kPerToken && (bench_.Streams(kScale) | bench_.Streams(kGradShift));
+    }
+    __aicore__ inline Floats Scales() const { return bench_.At(at_.scales); }
+    __aicore__ inline Floats Terms() const { return bench_.At(at_.terms); }
 
-    __aicore__ inline void WidenScale(const InputRing& ring, const Floats& dst, const Tile& tile) const {
-        ring.Widen(kScale, dst, RepeatsOver(tile));
-        Offset(dst, dst, bench_.tiling.scaleOffset, RepeatsOver(tile));
+    __aicore__ inline void WidenScale(const InputRing& ring, const Tile& shared) const {
+        ring.Widen(kScale, Scales(), RepeatsOver(shared));
+        Offset(Scales(), Scales(), bench_.tiling.scaleOffset, RepeatsOver(shared));
     }
 
-    // Adds the terms, times any streamed m.
-    __aicore__ inline void AddModulated(const ColumnSums& sums, ColumnSum sum, const Floats& terms,
-                                        const Tile& tile) const {
-        const bool modulates = ScaleIsStreamed() && sums.Wants(sum);
-        if (modulates) {
-            Compute<Op::kMul>(ScaleTerm(), terms, Multipliers(), RepeatsOver(tile));
-        }
-        sums.Add(sum, modulates ? ScaleTerm() : terms, tile);
+    __aicore__ inline Floats Scaled(const Floats& total, const Tile& shared) const {
+        Compute<Op::kMul>(Terms(), total, Scales(), RepeatsOver(shared));
+        return Terms();
     }
 
-    // With a streamed scale the multiplier is the weight alone, and ScaleTerm() holds bias * dy.
-    __aicore__ inline Floats ScaleGradient(const Tile& tile) const {
-        const Floats product = bench_.Product();
+    // With a streamed scale the held multiplier is the weight alone, and Terms() holds bias * A.
+    __aicore__ inline Floats ScaleGradient(const Floats& total, const Tile& shared) const {
         if (bench_.Holds(kMultiplier) && bench_.Holds(kAddend)) {
-            bench_.Held(kMultiplier).template Apply<Op::kMulAdd>(ScaleTerm(), product, tile);
+            bench_.Held(kMultiplier).template Apply<Op::kMulAdd>(Terms(), total, shared);
         } else if (bench_.Holds(kMultiplier)) {
-            bench_.Held(kMultiplier).template Apply<Op::kMul>(ScaleTerm(), product, tile);
+            bench_.Held(kMultiplier).template Apply<Op::kMul>(Terms(), total, shared);
         } else if (bench_.Holds(kAddend)) {
-            Update<Op::kAdd>(ScaleTerm(), product, RepeatsOver(tile));
+            Update<Op::kAdd>(Terms(), total, RepeatsOver(shared));
         } else {
-            return product;
+            return total;
         }
-        return ScaleTerm();
+        return Terms();
     }
 
     Workbench& bench_;
+    const ShareBuffers& at_;
 };
 
 }  // namespace nk

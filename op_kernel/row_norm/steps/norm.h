@@ -46,7 +46,7 @@ public:
     __aicore__ inline void Measure(const Visit& visit) const {
         const Floats values = bench_.Values();
         const Floats moments = totals_.At(kSquares, kSliced ? visit.level : 0);
-        const uint32_t lane = BandLane(visit);
+        const uint32_t lane = visit.lane;
         const Window window = WindowAround(lane, visit.tile.rows);
         for (uint32_t round = 0;; ++round) {
             const bool centred = round == tiling_.centrings;
@@ -78,30 +78,30 @@ public:
     // Call once for each tile that is to be finished, before the two below.
     __aicore__ inline void Conclude(const Visit& visit) const {
         if constexpr (!kSliced) {
-            FindRstd(WindowAround(BandLane(visit), visit.tile.rows));
+            FindRstd(WindowAround(visit.lane, visit.tile.rows));
         }
     }
 
     // For a tile that Measure() has not centred.
     __aicore__ inline void Centre(const Floats& data, const Visit& visit) const {
         if (tiling_.centrings > 0) {
-            bench_.rowOps.Broadcast<Op::kSub>(data, Means(), visit.tile, BandLane(visit));
+            bench_.rowOps.Broadcast<Op::kSub>(data, Means(), visit.tile, visit.lane);
         }
     }
 
     __aicore__ inline void Normalise(const Floats& data, const Visit& visit) const {
-        bench_.rowOps.Broadcast<Op::kMul>(data, bench_.At(at_.rstd), visit.tile, BandLane(visit));
+        bench_.rowOps.Broadcast<Op::kMul>(data, bench_.At(at_.rstd), visit.tile, visit.lane);
     }
 
     __aicore__ inline void StoreBand(const Visit& visit) const {
-        const Tile place = RowTile(visit.band.begin, BandRows(visit));
+        const Tile place = bench_.BandOf(visit);
         if (!kSliced && tiling_.centrings > 1) {
             Update<Op::kAdd>(Means(), totals_.At(kOffset), RepeatsOver(Window{0, BandLanes()}));
         }
         // A sliced band goes on using its rstd and means after this, but not its sums of squares.
         const Floats variance = totals_.At(kSquares);
         if (tiling_.spreadIsVariance) {
-            Scale(variance, variance, tiling_.inverseWidth, place.columns);
+            Scale(variance, variance, tiling_.inverseWidth, BandLanes());
         }
         Fence<HardEvent::V_MTE3>();
         if (tiling_.centrings > 0) {

@@ -34,7 +34,7 @@ public:
     __aicore__ inline uint32_t RowSums() const { return at_.arrays; }
 
     __aicore__ inline void RequestBand(const Visit& visit) const {
-        const Tile place = RowTile(visit.band.begin, BandRows(visit));
+        const Tile place = bench_.BandOf(visit);
         if (Centred()) {
             bench_.operands[kMean].CopyIn(bench_.At(at_.mean), place);
         }
@@ -54,7 +54,7 @@ public:
     // x becomes centred, and dy is multiplied by rstd.
     __aicore__ inline void CentreAndScale(const Visit& visit) const {
         const Tile& tile = visit.tile;
-        const uint32_t lane = BandLane(visit);
+        const uint32_t lane = visit.lane;
         if (!tiling_.byScalars) {
             bench_.rowOps.Broadcast<Op::kMul>(bench_.Values(), Rstd(), tile, lane);
             if (Centred()) {
@@ -76,7 +76,7 @@ public:
 
     __aicore__ inline void SumRows(uint32_t sum, const Floats& terms, const Visit& visit) const {
         bench_.rowOps.Reduce<Op::kAdd>(totals_.At(sum, kSliced ? visit.level : 0), terms, visit.tile,
-                                                BandLane(visit), tiling_.partition.width > kNeverSlicedWidth);
+                                       visit.lane, tiling_.partition.width > kNeverSlicedWidth);
     }
 
     // Each sum is announced as soon as it is issued, and other vector work is queued before Project() waits
@@ -94,9 +94,9 @@ public:
     // Turns grad into pd_x. centred may be overwritten.
     __aicore__ inline void Project(const Visit& visit) const {
         if (tiling_.byScalars) {
-            ProjectByScalars(visit.tile, BandLane(visit));
+            ProjectByScalars(visit.tile, visit.lane);
         } else {
-            ProjectByBroadcast(visit.tile, BandLane(visit));
+            ProjectByBroadcast(visit.tile, visit.lane);
         }
     }
 

@@ -24,7 +24,7 @@ public:
     __aicore__ inline void OpenColumns(const Tile& tile) const {
         const uint32_t heads = tile.columns / plan_.headWidth;
         for (uint32_t factor = kMultiplier; factor <= kAddend; ++factor) {
-            const auto which = static_cast<Factor>(factor + kSwappedMultiplier);
+            const auto which = SwappedIf(true, static_cast<Factor>(factor));
             if (!bench_.Holds(which)) {
                 continue;
             }
@@ -54,35 +54,37 @@ public:
         // the result, or, if it is the same for all the heads of a token, to that token's tables.
         const bool isLinear = !bench_.Holds(kAddend);
         WidenSwapped(kX, tile);
-        for (uint32_t copy = 0; copy < (SwapsWords() ? 2 : 1); ++copy) {
-            const Floats data = copy == 0 ? bench_.Values() : bench_.Spare();
-            if (!centred || copy > 0) {
+        for (uint32_t copy = 0; copy < Choose(SwapsWords(), 2U, 1U); ++copy) {
+            const Floats data = bench_.At(Choose(copy == 0, bench_.tiling.values, bench_.tiling.spare));
+            if (!centred | (copy > 0)) {
                 norm.Centre(data, visit);
             }
             if (!isLinear) {
                 norm.Normalise(data, visit);
             }
             if (plan_.folded != TableFactor::kWeight) {
-                bench_.Apply<Op::kMul>(copy == 0 ? kMultiplier : kSwappedMultiplier, data, tile);
-                bench_.Apply<Op::kAdd>(copy == 0 ? kAddend : kSwappedAddend, data, tile);
+                bench_.Apply<Op::kMul>(SwappedIf(copy > 0, kMultiplier), data, tile);
+                bench_.Apply<Op::kAdd>(SwappedIf(copy > 0, kAddend), data, tile);
             }
         }
         const Heads shape = tables_.HeadsOf(visit);
-        Visit ofTables = visit;
         bench_.lateIn.Acquire();
-        ofTables.tile = tables_.Unpack(bench_.lateIn, shape);
-        bench_.lateIn.Release();
-        for (uint32_t table = 0; plan_.folded != TableFactor::kNone && table <= RotationTables::kSinTable;
-             ++table) {
-            if (plan_.folded == TableFactor::kWeight) {
-                bench_.Apply<Op::kMul>(table == 0 ? kMultiplier : kSwappedMultiplier, tables_.Data(table),
-                                       ofTables.tile);
-            } else {
-                norm.Normalise(tables_.Data(table), ofTables);
+        if (visit.opensShare) {
+            Visit ofTables = visit;
+            ofTables.tile = tables_.Unpack(bench_.lateIn, shape);
+            for (uint32_t table = 0; plan_.folded != TableFactor::kNone && table <= RotationTables::kSinTable;
+                 ++table) {
+                if (plan_.folded == TableFactor::kWeight) {
+                    bench_.Apply<Op::kMul>(SwappedIf(table > 0, kMultiplier), tables_.Data(table),
+                                           ofTables.tile);
+                } else {
+                    norm.Normalise(tables_.Data(table), ofTables);
+                }
             }
         }
+        bench_.lateIn.Release();
         Rotate(shape, tile, false);
-        if (isLinear && plan_.folded != TableFactor::kRstd) {
+        if (isLinear & (plan_.folded != TableFactor::kRstd)) {
             norm.Normalise(bench_.Values(), visit);
         }
     }
@@ -93,26 +95,32 @@ public:
         bench_.earlyIn.Widen(kGrad, bench_.Values(), RepeatsOver(visit.tile));
         SwapWords(kGrad, visit.tile);
         WidenSwapped(kGrad, visit.tile);
-        tables_.Unpack(bench_.earlyIn, shape);
+        if (visit.opensShare) {
+            tables_.Unpack(bench_.earlyIn, shape);
+        }
         Rotate(shape, visit.tile, plan_.offsets[RotationTables::kSinTable] == kNoBuffer);
     }
 
-    __aicore__ inline void TakeGrad(const Tile& tile, const ColumnSums& sums) const {
-        sums.Add(kSumOfGrad, bench_.Values(), tile);
+    __aicore__ inline void TakeGrad(const Visit& visit, const ColumnSums& sums) const {
+        sums.Add(kSumOfGrad, bench_.Values(), visit.tile);
     }
 
-    __aicore__ inline void TakeProduct(const Tile& tile, const ColumnSums& sums) const {
-        sums.Add(kSumOfProduct, bench_.Product(), tile);
+    __aicore__ inline void TakeProduct(const Visit& visit, const ColumnSums& sums) const {
+        sums.Add(kSumOfProduct, bench_.Product(), visit.tile);
     }
 
-    __aicore__ inline void FoldFactors(const Tile& /*tile*/) const {}
+    __aicore__ inline void FoldFactors(const Visit& /*visit*/) const {}
 
-    __aicore__ inline void Weigh(const Floats& terms, const Tile& tile, bool /*ofGrad*/) const {
-        bench_.Apply<Op::kMul>(kMultiplier, terms, tile);
+    __aicore__ inline void Weigh(const Floats& terms, const Visit& visit, bool /*ofGrad*/) const {
+        bench_.Apply<Op::kMul>(kMultiplier, terms, visit.tile);
     }
 
 private:
     __aicore__ inline bool SwapsWords() const { return plan_.pairing == Pairing::kSwapWords; }
+
+    __aicore__ static inline Factor SwappedIf(bool swapped, Factor factor) {
+        return static_cast<Factor>(factor + Choose<uint32_t>(swapped, kSwappedMultiplier, 0));
+    }
 
     // Leaves the staged tile, with the halves of each word swapped, in the product tile.
     __aicore__ inline void SwapWords(Role role, const Tile& tile) const {
@@ -155,30 +163,44 @@ private:
                                    shape.tokens * shape.heads / runs);
             }
         }
+        // Whole heads with a table row each lie just as their tables do, so all of them make one long row.
         const bool byHalves = plan_.pairing == Pairing::kHalves;
-        const uint32_t run = byHalves ? plan_.turned / 2 : plan_.turned;
-        for (uint32_t column = 0; column < plan_.turned; column += run) {
-            IssueByHead<Op::kMul>(
-                ViewOf(bench_.Product()[column], shape),
-                ViewOf(byHalves ? values[run - column] : spare, shape),
-                tables_.View(RotationTables::kSinTable, shape, readsPartnersSin ? run - column : column),
-                shape, run);
-        }
-        AscendC::PipeBarrier<PIPE_V>();
-        IssueByHead<Op::kMul>(ViewOf(spare, shape), ViewOf(values, shape),
-                              tables_.View(RotationTables::kCosTable, shape, 0), shape, plan_.turned);
+        const bool isFlat = plan_.tablePerHead & !byHalves & (plan_.turned == plan_.tablePitch) &
+                            (shape.tokenPitch == shape.heads * shape.headPitch) &
+                            (Lanes(tile) % kRepeatFloats == 0);
+        Runs runs{Choose(isFlat, 1U, shape.tokens), Choose(isFlat, 1U, shape.heads), 0};
+        const uint32_t turned = Choose<uint32_t>(isFlat, Lanes(tile), plan_.turned);
+        // The sin terms, by halves or at once, then the cos term. As a loop, the long code stands once.
+        const uint32_t sinTerms = Choose(byHalves, 2U, 1U);
+        const RowTiling& at = bench_.tiling;
+        uint32_t term = 0;
+        do {
+            const bool ofCos = term == sinTerms;
+            runs.columns = turned / Choose(ofCos, 1U, sinTerms);
+            const uint32_t column = Choose(ofCos, 0U, term * runs.columns);
+            const uint32_t partner = Choose(byHalves & !ofCos, runs.columns - column, 0U);
+            if (ofCos) {
+                AscendC::PipeBarrier<PIPE_V>();
+            }
+            IssueByRun<Op::kMul>(
+                ViewOf(bench_.At(Choose(ofCos, at.spare, at.product))[column], shape),
+                ViewOf(bench_.At(Choose(ofCos | byHalves, at.values, at.spare))[partner], shape),
+                tables_.View(Choose<uint32_t>(ofCos, RotationTables::kCosTable, RotationTables::kSinTable),
+                             shape, Choose(readsPartnersSin, partner, column)),
+                runs);
+        } while (++term <= sinTerms);
         AscendC::PipeBarrier<PIPE_V>();
         if (plan_.turned == plan_.headWidth) {
             Compute<Op::kAdd>(values, spare, bench_.Product(), RepeatsOver(tile));
         } else {
-            IssueByHead<Op::kAdd>(ViewOf(values, shape), ViewOf(spare, shape),
-                                  ViewOf(bench_.Product(), shape), shape, plan_.turned);
+            IssueByRun<Op::kAdd>(ViewOf(values, shape), ViewOf(spare, shape), ViewOf(bench_.Product(), shape),
+                                 Runs{shape.tokens, shape.heads, plan_.turned});
             AscendC::PipeBarrier<PIPE_V>();
         }
     }
 
-    __aicore__ static inline HeadView ViewOf(const Floats& data, const Heads& shape) {
-        return HeadView{data, shape.tokenPitch, shape.headPitch};
+    __aicore__ static inline RunView ViewOf(const Floats& data, const Heads& shape) {
+        return RunView{data, shape.tokenPitch, shape.headPitch};
     }
 
     Workbench& bench_;

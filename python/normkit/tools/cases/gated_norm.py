@@ -97,7 +97,7 @@ def _cases_at(variant: str, site: Site) -> list[Case]:
 
 
 SITES = {
-    "rms": Site(((4096, 32, 128),), norm="rms"),  # Qwen3-Next and Qwen3.5
+    "rms": Site(((4096, 32, 128), (4096, 5120)), norm="rms"),  # Qwen3-Next and Qwen3.5; Mamba-2
     "rms-gelu": Site(activation="gelu_tanh", norm="rms", gate="qkv"),
     "silu": Site(((2048, 12288),)),  # Qwen3's MLP
     "halves": Site(((32768, 768),), gate="first"),  # Qwen3-MoE's experts

@@ -47,6 +47,8 @@ class Site:
     bench_shapes: tuple[Shape, ...] = ()
     norm: str = "rms"
     layout: str = "dense"
+    heads_first: bool = False
+    """Whether a transposed x is copied, so that it is ``[B, N, S, D]`` in memory too."""
     interleaved: bool = True
     across_heads: bool = False
     partial: bool = False
@@ -60,6 +62,7 @@ class Site:
         *leading, head = (1, *sampler.shape)[-max(len(sampler.shape), 2) :]
         shape = (*leading, head // 128, 128) if head > MAX_HEAD else (*leading, head + head % 2)
         x = sampler.activation(shape, self.layout)
+        x = x.contiguous() if self.heads_first else x
         *rows, head = x.shape
         width = max(head // 8 * 2, 2) if self.partial and head else head
         heads_axis = len(rows) - (2 if self.layout == "transposed" and len(rows) > 1 else 1)
@@ -138,6 +141,7 @@ def _npu_step(*args: Any) -> Any:
 def _cases_at(variant: str, site: Site) -> list[Case]:
     shapes: tuple[Shape, ...] = ((2, 19, 3, 128), (3, 25, 2, 34))
     shapes += ((1, 3, 160, 128), (1, 2, 3, MAX_HEAD)) * (variant in ("per-head", "across-heads"))
+    shapes += ((1, 400, 3, 128),) * site.heads_first
     case = partial(Case, verify_shapes=shapes, bench_shapes=site.bench_shapes, bench_dtypes=("bf16",))
     npu_has_it = (
         site.norm == "rms" and site.tables == "position" and not (site.partial or site.complex_tables)
@@ -167,12 +171,13 @@ SITES = {
     "half-split": Site(
         ((2, 4096, 32, 128), (4, 4096, 2, 128)), interleaved=False
     ),  # Qwen3's queries and keys
-    "across-heads": Site(((1, 4096, 40, 128),), across_heads=True),  # Wan
+    "across-heads": Site(((1, 4096, 40, 128), (1, 4096, 64, 128)), across_heads=True),  # Wan, and wider
     "table-per-head": Site(((1, 4096, 32, 64),), across_heads=True, tables="head"),  # LTX
     "complex": Site(((2, 4096, 24, 96),), tables="token", complex_tables=True),  # Lumina 2, Z-Image
     # CogVideoX. Its x is transposed, and normkit.norm_rope hands the operator the dense tensor beneath.
     "layer-norm": Site(((1, 4096, 48, 64),), norm="layer"),
     "transposed": Site(norm="layer", layout="transposed"),
+    "heads-first": Site(((1, 4608, 24, 128),), layout="transposed", heads_first=True),
     "partial": Site(interleaved=False, partial=True, table_dtype=None),
     "no-norm": Site(((1, 4608, 24, 128),), norm="none"),
 }

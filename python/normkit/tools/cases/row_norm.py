@@ -206,6 +206,7 @@ _ada = partial(Site, scale="sample", shift="sample")
 _residual_norm = partial(_ada, residual=True, gate="sample")
 _gated = partial(Site, norm="none", residual=True, gate="sample")
 _FLUX, _SD3, _WAN = ((MODEL_SHAPES[name],) for name in ("Flux", "SD3", "Wan"))
+_SHORT_ODD_ROWS, _SMALL_GROUPS = (8, 16384, 100), (4096, 4, 768)
 
 SITES = {
     "residual": _residual_norm(BLOCK_SHAPES),
@@ -215,15 +216,16 @@ SITES = {
     "gated": _gated(BLOCK_SHAPES),
     "gated-fp32-gate": _gated(_WAN, modulation_dtype=torch.float32),
     "gated-by-row": _gated(gate="number"),
+    "gated-per-position": _gated(_SD3, gate="position"),
     "rms": _rms(HEAD_SHAPES),
     "rms-transposed": _rms(HEAD_SHAPES[:2] + HEAD_SHAPES[3:4], layout="transposed"),
     "rms-qkv": _rms(HEAD_SHAPES[:3], layout="qkv"),
     "layer": Site(_FLUX, weight=True, bias=True),
-    "ada": _ada((*MODEL_SHAPES.values(), *OTHER_SHAPES.values())),
+    "ada": _ada((*MODEL_SHAPES.values(), *OTHER_SHAPES.values(), _SHORT_ODD_ROWS, _SMALL_GROUPS)),
     "ada-affine": _ada(_FLUX, weight=True, bias=True),
     "ada-fp32-scale": _ada(_WAN, modulation_dtype=torch.float32),
     "ada-per-token": Site(_FLUX, scale="token", shift="token"),
-    "ada-per-position": Site(_SD3, scale="position", shift="position"),
+    "ada-per-position": Site((*_SD3, MODEL_SHAPES["DiT"]), scale="position", shift="position"),
     "ada-shared": Site(((2048, 1, 4096),), scale="all", shift="all"),
     "ada-token-slice": _ada(_SD3, layout="token-slice"),
     # Lumina 2 and Z-Image: x + tanh(gate) * RMS(y), with x as the shift.
