@@ -93,6 +93,12 @@ void RowGrid::OrderAxes(const RowShape& shape) {
         sizes_[axes_ - 1] *= shape.sizes[order[at]];
         rows_ *= shape.sizes[order[at]];
     }
+    // A tile lies along one axis, and a tiny one costs more than its rows do: as for a few heads of keys.
+    const bool tiny = sizes_[0] * width_ < kTileElements / 4;
+    if (tiny && axes_ > 1 && sizes_[1] > sizes_[0] && keys[kept[0]] == keys[kept[1]]) {
+        std::swap(sizes_[0], sizes_[1]);
+        std::swap(kept[0], kept[1]);
+    }
     axes_ = std::max(axes_, 1);
     for (int i = 0; i < entryCount_; ++i) {
         const Operand before = *entries_[i].operand;
