@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from matplotlib import rc_context
@@ -32,18 +33,18 @@ class Headline(NamedTuple):
 
 
 TOKENS, HEADS = [1, 4608, 3072], [1, 4608, 24, 128]
-ROW_NORMS = (
+ROW_FUNCTIONS = (
     Headline("ada_layer_norm", "row_norm/ada", "row_norm_grad/ada", TOKENS, "ada_layer_norm/plain"),
     Headline("layer_norm", "row_norm/layer", "row_norm_grad/layer", TOKENS, "layer_norm_v3/affine"),
     Headline("rms_norm", "row_norm/rms", "row_norm_grad/rms", HEADS),
     Headline("residual_norm", "row_norm/residual", "row_norm_grad/residual", TOKENS),
     Headline("gated_residual", "row_norm/gated", "row_norm_grad/gated", TOKENS),
     Headline("norm_rope", "norm_rope/per-head", "norm_rope_grad/per-head", HEADS),
-)
-HEADLINES = (
-    *ROW_NORMS,
     Headline("gated_activation", "gated_norm/silu", "gated_norm_grad/silu", [2048, 12288]),
     Headline("gated_rms_norm", "gated_norm/rms", "gated_norm_grad/rms", [4096, 32, 128]),
+)
+HEADLINES = (
+    *ROW_FUNCTIONS,
     Headline("softmax", "softmax_v2/last-axis", "softmax_grad/last-axis", [16, 512, 1024]),
     Headline("token_log_probs", "token_log_probs/plain", "token_log_probs_grad/plain", [1, 512, 151936]),
 )
@@ -145,21 +146,24 @@ def show_modelled(rows: list[Row]) -> str:
     )
 
 
+def bench_on_cpu(*options: str) -> list[Row]:
+    command = [sys.executable, "-m", "normkit", "bench", "--backend=cpu", "--dtype=bf16", "--json", *options]
+    report = json.loads(subprocess.check_output(command))
+    machine = {key: report["machine"][key] for key in ("cpu", "threads", "instruction_set", "torch")}
+    return [row | machine for row in report["cpu"]]
+
+
 def run_measured() -> list[Row]:
+    """A row for each of ROW_FUNCTIONS, then all shapes of norm_rope and of the softmax operators."""
     rows = []
-    for line in ROW_NORMS:
-        options = ["--backend=cpu", "--dtype=bf16", f"--shape={','.join(map(str, line.shape))}", "--json"]
-        report = json.loads(
-            subprocess.check_output(
-                [sys.executable, "-m", "normkit", "bench", line.step or line.forward, *options]
-            )
-        )
-        machine = {key: report["machine"][key] for key in ("cpu", "threads", "instruction_set", "torch")}
-        rows.append(report["cpu"][0] | machine)
-    return rows
+    for line in ROW_FUNCTIONS:
+        rows += bench_on_cpu(line.step or line.forward, f"--shape={','.join(map(str, line.shape))}")
+    softmaxes = "softmax_v2", "softmax_grad", "log_softmax_v2", "log_softmax_grad"
+    return rows + bench_on_cpu("norm_rope", *softmaxes, "--no-compile")
 
 
-def show_measured(rows: list[Row]) -> str:
+def show_measured(all_rows: list[Row]) -> str:
+    rows, others = all_rows[: len(ROW_FUNCTIONS)], all_rows[len(ROW_FUNCTIONS) :]
     contenders = {
         "floor": ("floor", GREY),
         "normkit": ("normkit", BLUE),
@@ -167,10 +171,12 @@ def show_measured(rows: list[Row]) -> str:
         "eager": ("eager", RED),
     }
     millis = {who: [row["times"].get(who, {"millis": 0})["millis"] for row in rows] for who in contenders}
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
     draw_bars(
-        axes, {contenders[who]: values for who, values in millis.items()}, [line.name for line in ROW_NORMS]
+        axes,
+        {contenders[who]: values for who, values in millis.items()},
+        [line.name for line in ROW_FUNCTIONS],
     )
     axes.set_xlabel("forward + backward in bf16, measured ms")
     save(figure, "cpu-time.svg")
@@ -178,17 +184,23 @@ def show_measured(rows: list[Row]) -> str:
     def extent(ratios: list[float]) -> str:
         return f"{min(ratios):.1f} to {max(ratios):.1f}"
 
-    def speed_up(who: str) -> str:
-        return extent(
-            [theirs / ours for theirs, ours in zip(millis[who], millis["normkit"], strict=True) if theirs]
-        )
+    def ratios(above: str, below: str, chosen: list[Row] = rows) -> list[float]:
+        times = (row["times"] for row in chosen)
+        return [t[above]["millis"] / t[below]["millis"] for t in times if above in t and below in t]
 
     peaks = extent([row["peak_bytes"]["eager"] / row["peak_bytes"]["normkit"] for row in rows])
+    ropes = ratios("normkit", "floor", others)
+    softmaxes = ratios("eager", "normkit", [row for row in others if "softmax" in row["case"]])
     return (
         "Measured on {cpu} with {threads} threads and {instruction_set}, torch {torch}.\n".format(**rows[0])
-        + f"normkit is {speed_up('eager')} times as fast as eager PyTorch, "
-        + f"and {speed_up('compile')} times as fast as `torch.compile`.\n"
-        + f"Eager PyTorch's peak memory is {peaks} times normkit's."
+        + f"normkit takes {extent(ratios('normkit', 'floor'))} times the floor.\n"
+        + f"It is {extent(ratios('eager', 'normkit'))} times as fast as eager PyTorch, "
+        + f"and {extent(ratios('compile', 'normkit'))} times as fast as `torch.compile`.\n"
+        + f"Eager PyTorch's peak memory is {peaks} times normkit's.\n"
+        + f"Over its {len(ropes)} benchmark shapes, `norm_rope` takes {geometric_mean(ropes):.2f} times the "
+        + "floor, as a geometric mean.\n"
+        + f"`softmax`, `log_softmax` and their gradients, each alone, are {extent(softmaxes)} times as fast "
+        + "as PyTorch's."
     )
 
 
