@@ -131,7 +131,13 @@ def make_step(function: Callable[..., Any], shapes: Sequence[Any], device: str, 
 
 def check(step: Step, function: Function, backward: bool) -> None:
     expected = make_step(function.stock, function.shapes, "cpu", backward)()
-    torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-4, check_device=False)
+    results = step()
+    for ours, theirs in zip(
+        *((r,) if isinstance(r, Tensor) else r for r in (results, expected)), strict=True
+    ):
+        # A permuted tensor would reach the CPU through an operator of CANN's, and those are empty.
+        memory = ours.as_strided((ours.numel(),), (1,)).cpu()
+        torch.testing.assert_close(memory.as_strided(ours.shape, ours.stride()), theirs, rtol=1e-4, atol=1e-4)
 
 
 def rounds_of(contenders: Sequence[tuple[Step, Block]], settle: Step) -> list[list[float]]:
