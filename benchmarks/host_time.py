@@ -33,6 +33,7 @@ from normkit.tools import virtual
 ROUNDS, CALLS = 31, 40
 WIDTH = 16
 ROWS, SAMPLE, HEADS, TABLE, TARGETS = (2, 4, WIDTH), (2, WIDTH), (2, 2, 2, WIDTH), (1, 2, 1, WIDTH), (2, 4)
+BY_HEAD = (2, 3, 2, WIDTH)
 
 Step = Callable[[], object]
 Block = Callable[[], AbstractContextManager[object]]
@@ -92,11 +93,7 @@ FUNCTIONS = {
         (ROWS, ROWS, SAMPLE, SAMPLE, SAMPLE), normkit.residual_norm, stock_residual_norm
     ),
     "norm_rope": Function((HEADS, TABLE, TABLE, (WIDTH,)), normkit.norm_rope, stock_norm_rope),
-    "norm_rope, transposed": Function(
-        (HEADS, TABLE, TABLE, (WIDTH,)),
-        lambda x, *others: normkit.norm_rope(x.transpose(1, 2), *others),
-        lambda x, *others: stock_norm_rope(x.transpose(1, 2), *others),
-    ),
+    "norm_rope, transposed": Function((BY_HEAD, TABLE, TABLE, (WIDTH,)), normkit.norm_rope, stock_norm_rope),
     "gated_activation": Function(
         (ROWS, ROWS), normkit.gated_activation, lambda x, gate: x * functional.silu(gate)
     ),
@@ -117,10 +114,12 @@ FUNCTIONS = {
 def make_step(function: Callable[..., Any], shapes: Sequence[Any], device: str, backward: bool) -> Step:
     torch.manual_seed(0)
     operands = [(torch.randint(WIDTH, s) if s == TARGETS else torch.randn(s)).to(device) for s in shapes]
+    if shapes[0] == BY_HEAD:  # [B, N, S, D] as a view of [B, S, N, D]
+        operands[0] = operands[0].transpose(1, 2)
     if not backward:
         return partial(function, *operands)
     inputs = [t.requires_grad_() for t in operands if t.shape not in (TABLE, TARGETS)]
-    grad = torch.randn(TARGETS if TARGETS in shapes else shapes[0]).to(device)
+    grad = torch.randn(TARGETS if TARGETS in shapes else operands[0].shape).to(device)
 
     def step() -> object:
         outputs = function(*operands)

@@ -10,6 +10,7 @@ from normkit.declarations.row_norm import MAX_ROW_RANK
 from normkit.functional.arguments import padded
 from normkit.native import SHORTCUTS
 from normkit.ops import Operator, checks
+from normkit.ops.inference import remembered
 from normkit.ops.operator import Outputs
 from normkit.ops.rules import fits_into
 
@@ -28,9 +29,11 @@ def run_on_rows(
     x = like_x[0]
     # Asking if x is contiguous, or if shapes fit, would fail to compile where a size depends on data.
     compiling = torch.compiler.is_compiling()
-    order = _memory_order(x, row_axes) if keep_order and (compiling or not x.is_contiguous()) else None
-    shortcut = None if compiling or order else SHORTCUTS.operators[operator.name]
-    results: Outputs | None = shortcut and shortcut(True, *like_x, *others)
+    order = None
+    if keep_order and (compiling or not x.is_contiguous()):
+        order = (_memory_order if compiling else _remembered_order)(x.stride(), row_axes)
+    shortcut = None if compiling else SHORTCUTS.operators[operator.name]
+    results: Outputs | None = shortcut and shortcut(order or True, *like_x, *others)
     if results is not None:
         return results
     rank = x.dim()
@@ -67,16 +70,19 @@ def _check_as_given(operator: Operator, like_x: Sequence[Tensor | None]) -> None
             raise ValueError(f"{name} must broadcast to x {list(shape)}, got {list(operand.shape)}")
 
 
-def _memory_order(x: Tensor, row_axes: int) -> list[int] | None:
+def _memory_order(strides: Sequence[int], row_axes: int) -> list[int] | None:
     """x's axes with the leading ones sorted by stride, or None if they are."""
-    order, strides = list(range(x.dim())), x.stride()
+    order = list(range(len(strides)))
     # A stride of 0 says nothing about the order. Dynamo cannot sort by symbolic keys.
     movable = [axis for axis in order[:-row_axes] if strides[axis] != 0]
     for index, first in enumerate(movable):
         for second in movable[index + 1 :]:
             if strides[order[first]] < strides[order[second]]:
                 order[first], order[second] = order[second], order[first]
-    return None if order == list(range(x.dim())) else order
+    return None if order == list(range(len(strides))) else order
+
+
+_remembered_order = remembered(_memory_order)
 
 
 def _join_two_axes(operands: Sequence[Any], row_axes: int) -> list[Tensor | None]:

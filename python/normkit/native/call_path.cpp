@@ -338,6 +338,33 @@ NK_NATIVE_API void NkPause(bool onCpu, bool onNpu) {
 
 namespace {
 
+// As run_on_rows in functional/layout.py does, where each view would cost twice as much.
+bool TryInOrder(const Binding& binding, c10::SmallVectorImpl<c10::IValue>& arguments, c10::IntArrayRef order,
+                Tensors& tensors) {
+    const size_t inputCount = binding.description.inputs.size();
+    for (size_t index = 0; index < inputCount; ++index) {
+        if (arguments[index].isTensor()) {
+            const at::Tensor& input = arguments[index].toTensor();
+            Operand padded{{}, Dims(input.sizes().begin(), input.sizes().end()), {}};
+            PadAxes(padded, order.size(), binding.paddedAt[index]);
+            if (padded.sizes.size() == order.size()) {
+                arguments[index] =
+                    (input.sizes().equals(padded.sizes) ? input : input.view(padded.sizes)).permute(order);
+            }
+        }
+    }
+    if (!TryToRun(binding, arguments, Entry::kFunction, tensors)) {
+        return false;
+    }
+    at::DimVector back(order.size());
+    for (size_t axis = 0; axis < order.size(); ++axis) {
+        back[order[axis]] = static_cast<int64_t>(axis);
+    }
+    std::for_each(tensors.begin() + inputCount, tensors.end(),
+                  [&](at::Tensor& output) { output = output.defined() ? output.permute(back) : output; });
+    return true;
+}
+
 PyObject* Shortcut(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
     HANDLE_TH_ERRORS
     const auto& binding = *static_cast<const Binding*>(PyLong_AsVoidPtr(self));
@@ -346,9 +373,14 @@ PyObject* Shortcut(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
     bool ran =
         count > 0 && ReadPlainArguments(binding.description, {objects + 1, objects + count}, arguments);
     if (ran) {
+        at::DimVector order;
+        for (Py_ssize_t axis = 0; PyList_Check(objects[0]) && axis < PyList_GET_SIZE(objects[0]); ++axis) {
+            order.push_back(PyLong_AsLong(PyList_GET_ITEM(objects[0], axis)));
+        }
+        const Entry entry = objects[0] == Py_True ? Entry::kFunction : Entry::kShortcut;
         const pybind11::gil_scoped_release withoutGil;
-        ran = TryToRun(binding, arguments, objects[0] == Py_True ? Entry::kFunction : Entry::kShortcut,
-                       tensors);
+        ran = order.empty() ? TryToRun(binding, arguments, entry, tensors)
+                            : TryInOrder(binding, arguments, order, tensors);
     }
     if (!ran) {
         Py_RETURN_NONE;

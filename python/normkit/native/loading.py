@@ -31,7 +31,8 @@ class Shortcuts:
         """By name. Each takes a flag and then all of the op's arguments, and returns its outputs, with None
         for one of shape [0]. It returns None, having done nothing, if the native path does not take the call.
 
-        The flag is for a public function. Its inputs may lack axes, and its statistics may be None."""
+        The flag is True for a public function, whose inputs may lack axes and whose statistics are None. A
+        list also gives the order of the axes in which to run it."""
 
 
 SHORTCUTS = Shortcuts()
