@@ -30,7 +30,7 @@ from normkit.aclnn import host
 from normkit.ops import OPERATORS, Operator
 from normkit.tools import virtual
 
-ROUNDS, CALLS = 31, 40
+ROUNDS, CALLS = 61, 30
 WIDTH = 16
 ROWS, SAMPLE, HEADS, TABLE, TARGETS = (2, 4, WIDTH), (2, WIDTH), (2, 2, 2, WIDTH), (1, 2, 1, WIDTH), (2, 4)
 BY_HEAD = (2, 3, 2, WIDTH)
