@@ -190,6 +190,7 @@ def assert_paths_agree(make_call, seed, device="cpu", around=None):
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, msg=lambda text: f"{op}, seed {seed}: {text}"
     )
+    assert [t.is_contiguous() for t in actual["outputs"]] == [t.is_contiguous() for t in expected["outputs"]]
     return on_native, on_python
 
 

@@ -131,6 +131,29 @@ def test_the_node_notices_changes_and_holds_nothing_once_it_is_gone():
     assert storage() is None
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_node_notices_a_change_to_an_operand_that_lacked_axes(transposed):
+    x, table = torch.randn(2, 3, 3, 8, requires_grad=True), torch.randn(3, 8)
+    out = normkit.norm_rope(x.transpose(1, 2) if transposed else x, table, table)
+    out.mul_(2)
+    table.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_transposed_x_keeps_its_tangent_and_takes_inference_tensors():
+    x, tangent, table = *torch.randn(2, 2, 3, 3, 8).transpose(2, 3), torch.randn(3, 8)
+
+    def results():
+        with forward_ad.dual_level():
+            along = forward_ad.unpack_dual(normkit.norm_rope(forward_ad.make_dual(x, tangent), table, table))
+        with torch.inference_mode():
+            frozen = x.clone()
+        return along.tangent, normkit.norm_rope(frozen, table, table)
+
+    torch.testing.assert_close(*on_both_paths(results), rtol=0, atol=0, check_stride=True)
+
+
 def test_the_profiler_and_both_kinds_of_mode_see_each_call_once():
     def step():
         normkit.rms_norm(torch.ones(2, 8, requires_grad=True), 8).sum().backward()

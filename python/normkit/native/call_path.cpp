@@ -338,19 +338,37 @@ NK_NATIVE_API void NkPause(bool onCpu, bool onNpu) {
 
 namespace {
 
-// As run_on_rows in functional/layout.py does, where each view would cost twice as much.
+// The input padded and permuted, if it then has an axis for each of `order`.
+at::Tensor InOrder(const at::Tensor& input, int32_t paddedAt, c10::IntArrayRef order) {
+    Operand padded{{},
+                   Dims(input.sizes().begin(), input.sizes().end()),
+                   Dims(input.strides().begin(), input.strides().end())};
+    PadAxes(padded, order.size(), paddedAt);
+    if (padded.sizes.size() != order.size()) {
+        return input;
+    }
+    if ((input.requires_grad() && at::GradMode::is_enabled()) || input._fw_grad(0).defined()) {
+        return (input.sizes().equals(padded.sizes) ? input : input.view(padded.sizes)).permute(order);
+    }
+    at::DimVector sizes;
+    at::DimVector strides;
+    for (const int64_t axis : order) {
+        sizes.push_back(padded.sizes[axis]);
+        strides.push_back(padded.strides[axis]);
+    }
+    // It shares the memory and the version counter, as a view does, at a fraction of the cost.
+    at::Tensor alias = input.tensor_data();
+    alias.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+    return alias;
+}
+
+// As run_on_rows in functional/layout.py does.
 bool TryInOrder(const Binding& binding, c10::SmallVectorImpl<c10::IValue>& arguments, c10::IntArrayRef order,
                 Tensors& tensors) {
     const size_t inputCount = binding.description.inputs.size();
     for (size_t index = 0; index < inputCount; ++index) {
         if (arguments[index].isTensor()) {
-            const at::Tensor& input = arguments[index].toTensor();
-            Operand padded{{}, Dims(input.sizes().begin(), input.sizes().end()), {}};
-            PadAxes(padded, order.size(), binding.paddedAt[index]);
-            if (padded.sizes.size() == order.size()) {
-                arguments[index] =
-                    (input.sizes().equals(padded.sizes) ? input : input.view(padded.sizes)).permute(order);
-            }
+            arguments[index] = InOrder(arguments[index].toTensor(), binding.paddedAt[index], order);
         }
     }
     if (!TryToRun(binding, arguments, Entry::kFunction, tensors)) {
