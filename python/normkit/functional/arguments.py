@@ -69,7 +69,7 @@ def as_rows(x: Tensor, normalized_shape: Any, *parameters: Tensor | None) -> Seq
     shape = as_sizes(normalized_shape)
     if len(shape) == 1 and x.shape[-1] == shape[0]:
         return x, *parameters
-    named = dict(zip(("weight", "bias"), parameters, strict=False))
+    named = dict(zip(("weight", "bias")[: len(parameters)], parameters, strict=True))
     _check_normalized_shape(x, shape, named)
     checks.check_storage(x=x, **named)
     return [None if t is None else t.flatten(-len(shape)) for t in (x, *parameters)]

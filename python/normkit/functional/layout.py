@@ -37,7 +37,7 @@ def run_on_rows(
     if results is not None:
         return results
     rank = x.dim()
-    like_x = [padded(operand, rank, at) for operand, at in zip(like_x, operator.paddings, strict=False)]
+    like_x = [padded(operand, rank, operator.paddings[index]) for index, operand in enumerate(like_x)]
     if order is not None:
         try:
             views = [None if operand is None else operand.permute(order) for operand in like_x]
@@ -61,7 +61,7 @@ def run_on_rows(
 
 def _check_as_given(operator: Operator, like_x: Sequence[Tensor | None]) -> None:
     """The operator would refuse these in terms of the views, or miss a fault that joining two axes hides."""
-    operands = {name: t for name, t in zip(operator.names, like_x, strict=False) if t is not None}
+    operands = {operator.names[index]: t for index, t in enumerate(like_x) if t is not None}
     shape = operands["x"].shape
     checks.check_storage(**operands)
     checks.check_shape("y", operands.get("y"), shape, "x")

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from normkit._torch_internals import BEFORE_2_7
 from normkit.functional import arguments, plain
 from normkit.functional.layout import run_on_rows
 from normkit.native import SHORTCUTS
 from normkit.ops import checks
 from normkit.ops.row_norm import ROW_NORM
 
-# PyTorch's own function has changed twice, and a drop-in follows the one that is installed.
-_BEFORE_2_7 = torch.__version__ < "2.7"  # The default eps was that of x's dtype, and weight promoted x.
+# A drop-in follows the installed PyTorch. Before 2.7 the default eps was x's dtype's, and weight promoted x.
 _KEEPS_ORDER = torch.__version__ < "2.9"
 _EPSILON = torch.finfo(torch.float32).eps
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -25,7 +25,7 @@ def rms_norm(
 ) -> Tensor:
     """A drop-in for ``torch.nn.functional.rms_norm``. weight may have its own dtype."""
     # This replaces a single call of torch_npu's, and the general way would make it slower than that.
-    usual = not (_BEFORE_2_7 or is_dynamo_compiling()) and SHORTCUTS.all_plain(x) and x.is_contiguous()
+    usual = not (BEFORE_2_7 or is_dynamo_compiling()) and SHORTCUTS.all_plain(x) and x.is_contiguous()
     if usual and x.shape[-1:] == normalized_shape:
         call = x, None, None, None, None, weight, None, _EPSILON if eps is None else eps, "rms", 1.0, None
         if results := SHORTCUTS.operators["row_norm"](True, *call):
@@ -37,7 +37,7 @@ def rms_norm(
             checks.check_storage(x=x, weight=weight)
             return plain.rms_norm(x, arguments.as_sizes(normalized_shape), weight, eps)
         rows, row_weight = arguments.as_rows(x, normalized_shape, weight)
-        dtype = torch.promote_types(x.dtype, weight.dtype) if _BEFORE_2_7 and weight is not None else None
+        dtype = torch.promote_types(x.dtype, weight.dtype) if BEFORE_2_7 and weight is not None else None
         others = row_weight, None, default_epsilon(x.dtype) if eps is None else eps, "rms", 1.0, dtype
         out = run_on_rows(ROW_NORM, (rows, None, None, None, None), others, _KEEPS_ORDER)[0]
     except Exception:
@@ -53,4 +53,4 @@ def rms_norm(
 
 def default_epsilon(dtype: torch.dtype) -> float:
     """What ``eps=None`` means for an x of this dtype."""
-    return torch.finfo(dtype).eps if _BEFORE_2_7 or dtype == torch.float64 else _EPSILON
+    return torch.finfo(dtype).eps if BEFORE_2_7 or dtype == torch.float64 else _EPSILON
