@@ -43,7 +43,7 @@ KINDS: dict[str, tuple[str, Draw, float]] = {
     "last axis, 128 to 1,023": ("last-axis", _last_axis(128, 1023), 1.5),
     "last axis, 1,024 to 49,152": ("last-axis", _last_axis(1024, 49152), 1.5),
     "last axis, longer": ("last-axis", _last_axis(49153, 1 << 22), 3.0),
-    "other axis": ("other-axis", _other_axis, 3.0),
+    "other axis": ("other-axis", _other_axis, 2.0),
 }
 
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kWidestLossSlice = int64_t{kBlockFloats} * kLanesPerPartial;
 // The backward waits for memory, so wider slices would only lengthen its first load and its last store.
 constexpr int64_t kWidestLossGradSlice = 8192;
-// RowOps adds a row up in the same order in any band of at least this many, so the batch may set the band.
+// A band's results fill whole blocks.
 constexpr int64_t kLeastBandRows = 8;
 constexpr int64_t kMostBandRows = 64;
 

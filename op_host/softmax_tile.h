@@ -5,7 +5,7 @@
 
 namespace nk {
 
-// In a transposed layout the slabs (kSlabLines) or the rows (kAxisLines) are those of each line.
+// In kSlabLines the slabs are those of each line.
 struct SoftmaxTile {
     AxisLayout layout;
     int64_t lines;
@@ -13,6 +13,8 @@ struct SoftmaxTile {
     int64_t slabs;
     int64_t rows;  // of the axis
     int64_t groups;
+    int64_t abreast = 1;
+    bool sharesUnits = false;
 };
 
 SoftmaxPartition PartitionOf(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Chip& chip);
@@ -21,6 +23,9 @@ SoftmaxLayout LayOut(const SoftmaxProblem& problem, const SoftmaxTile& tile, int
 
 // Whether the Unified Buffer and the instructions' fields can hold the tile.
 bool Fits(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Chip& chip);
+
+// Where each core takes whole units, this is for all of the chip's cores.
+int64_t WorkspaceBytes(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Chip& chip);
 
 // It only ranks tiles; no figure is ever reported from it.
 double SketchCycles(const SoftmaxProblem& problem, const SoftmaxTile& tile, const Chip& chip);

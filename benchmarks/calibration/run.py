@@ -8,7 +8,9 @@ Sigmoid. Exits 1 if a row that the model claims to cover is more than 15% off.
 import struct
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 import torch
@@ -111,14 +113,17 @@ def bank_rows(kernels: KernelFile) -> Iterator[Row]:
 def main() -> int:
     kernels = KernelFile(Path(__file__).with_name("kernels.cpp"))
     print("| Kernel | Measure | Silicon | Modelled | Error |\n|---|---|--:|--:|--:|")
-    missed = False
-    for rows in (add_rows, load_rows, stream_rows, bank_rows):
-        for row in rows(kernels):
-            note = "" if row.is_covered else " (outside the claim)"
-            figures = f"{row.silicon:.1f} | {row.model:.1f} | {row.error:+.0%}{note}"
-            print(f"| {row.kernel} | {row.measure} | {figures} |", flush=True)
-            missed |= row.is_covered and abs(row.error) > TOLERANCE
-    return int(missed)
+    groups = [list(rows(kernels)) for rows in (add_rows, load_rows, stream_rows, bank_rows)]
+    for row in chain(*groups):
+        note = "" if row.is_covered else " (outside the claim)"
+        figures = f"{row.silicon:.1f} | {row.model:.1f} | {row.error:+.0%}{note}"
+        print(f"| {row.kernel} | {row.measure} | {figures} |")
+    print("\n| Kernel | Timings | Mean error | Worst |\n|---|--:|--:|--:|")
+    for group in groups:
+        errors = [row.error for row in group]
+        figures = f"{mean(map(abs, errors)):.1%} | {max(errors, key=abs):+.0%}"
+        print(f"| {group[0].kernel.split(',')[0]} | {len(group)} | {figures} |")
+    return int(any(row.is_covered and abs(row.error) > TOLERANCE for row in chain(*groups)))
 
 
 if __name__ == "__main__":

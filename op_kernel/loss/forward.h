@@ -54,7 +54,6 @@ private:
         Fence<HardEvent::MTE2_V>();
     }
 
-    // Always on a whole band, since RowOps would add a shorter one in another order.
     __aicore__ inline void Merge() const {
         const Tile band{0, 0, layout_.bandRows, plan_.slices, layout_.slicePitch};
         const Floats gaps = Found(kFoundMaximum);

@@ -10,35 +10,26 @@ namespace nk {
 class AxisOps {
 public:
     __aicore__ inline AxisOps(const SoftmaxTiling& tiling, const UnifiedBuffer& ub)
-        : layout_(tiling.partition.layout),
-          lines_(tiling.partition.lines),
+        : isRows_(tiling.partition.layout == AxisLayout::kRows),
           rowOps_(ub, tiling.layout.scratch),
-          slabOps_(ub.FloatsAt(tiling.layout.partialResults)),
-          lineResults_(ub.FloatsAt(tiling.layout.lineResults)) {}
+          slabOps_(ub.FloatsAt(tiling.layout.partialResults)) {}
 
     template <Op kOp>
     __aicore__ inline void Reduce(const Floats& dst, const Floats& data, const Piece& piece) const {
-        const bool byLine = layout_ == AxisLayout::kAxisLines;
-        if (layout_ != AxisLayout::kRows) {
-            slabOps_.Reduce<kOp>(byLine ? lineResults_ : dst, data, piece.slabs);
-            if (!byLine) {
-                return;
-            }
+        if (isRows_) {
+            rowOps_.Reduce<kOp>(dst, data, piece.tile);
+        } else {
+            slabOps_.Reduce<kOp>(dst, data, piece.slabs);
         }
-        rowOps_.Reduce<kOp>(dst, byLine ? lineResults_ : data, byLine ? LineResults(piece) : piece.tile);
     }
 
     template <Op kOp>
     __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Piece& piece) const {
-        if (layout_ == AxisLayout::kRows) {
+        if (isRows_) {
             rowOps_.Broadcast<kOp>(data, values, piece.tile);
-            return;
+        } else {
+            SlabOps::Broadcast<kOp>(data, values, piece.slabs);
         }
-        const bool byLine = layout_ == AxisLayout::kAxisLines;
-        if (byLine) {
-            Spread(lineResults_, values, LineResults(piece));
-        }
-        SlabOps::Broadcast<kOp>(data, byLine ? lineResults_ : values, piece.slabs);
     }
 
     // dst[row, :] = values[row]
@@ -48,16 +39,9 @@ public:
     }
 
 private:
-    // [inner][lines], of which only the lines that were copied count.
-    __aicore__ inline Tile LineResults(const Piece& piece) const {
-        return Tile{0, 0, piece.results, piece.tile.rows, lines_};
-    }
-
-    AxisLayout layout_;
-    uint32_t lines_;
+    bool isRows_;
     RowOps rowOps_;
     SlabOps slabOps_;
-    Floats lineResults_;
 };
 
 }  // namespace nk

@@ -1,10 +1,11 @@
 // What each operator computes. Each takes totals along the axis and then applies them to every element:
 //
-//   Measure  takes the totals of a tile.
-//   Recall   leaves a tile that is read a second time as Measure would have, given the final totals.
-//   Merge    adds the totals of another slice, and overwrites them.
-//   Finish   turns the final totals into what Apply needs.
-//   Apply    leaves the result in `values`.
+//   FindShift  takes the maximum of a tile.
+//   Shift      prepares the tile by that maximum, or by the final one if the tile is read a second time.
+//   Sum        takes its sum.
+//   Merge      adds the totals of another slice, and overwrites them.
+//   Finish     turns the final totals into what Apply needs.
+//   Apply      leaves the result in `values`.
 #ifndef NK_SOFTMAX_FORMULAS_H
 #define NK_SOFTMAX_FORMULAS_H
 
@@ -41,7 +42,7 @@ struct SoftmaxFormula {
     static constexpr bool kMeasuresOther = false;
     static constexpr bool kAppliesOther = false;
 
-    __aicore__ static inline void Measure(const Work& work, const Totals& totals) {
+    __aicore__ static inline void FindShift(const Work& work, const Totals& totals) {
         work.ops.Reduce<Op::kMax>(totals.Maximum(), work.values, work.piece);
         if (work.isSlice) {
             // A slice of nothing but -inf then sums to 0. Its true maximum would give NaN, and spoil the
@@ -50,14 +51,16 @@ struct SoftmaxFormula {
                           static_cast<int32_t>(work.piece.results));
             AscendC::PipeBarrier<PIPE_V>();
         }
-        Recall(work, totals);
+    }
+
+    __aicore__ static inline void Sum(const Work& work, const Totals& totals) {
         if constexpr (kLog) {
             Exponentiate(work.temporary, work.values, work.piece.lanes);
         }
         work.ops.Reduce<Op::kAdd>(totals.sum, kLog ? work.temporary : work.values, work.piece);
     }
 
-    __aicore__ static inline void Recall(const Work& work, const Totals& totals) {
+    __aicore__ static inline void Shift(const Work& work, const Totals& totals) {
         work.ops.Broadcast<Op::kSub>(work.values, totals.Maximum(), work.piece);
         if constexpr (!kLog) {
             Exponentiate(work.values, work.values, work.piece.lanes);
@@ -66,10 +69,20 @@ struct SoftmaxFormula {
 
     __aicore__ static inline void Merge(const Totals& totals, const Totals& slice, const Floats& spare,
                                         uint32_t lanes) {
-        Compute<Op::kMax>(spare, totals.Maximum(), slice.Maximum(), lanes);
-        Rescale(totals, spare, lanes);
-        Rescale(slice, spare, lanes);
-        Update<Op::kAdd>(totals.sum, slice.sum, lanes);
+        const auto count = static_cast<int32_t>(lanes);
+        const Floats factor = totals.Maximum();
+        const Floats sliceFactor = slice.Maximum();
+        AscendC::Max(spare, factor, sliceFactor, count);
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Sub(factor, factor, spare, count);
+        AscendC::Sub(sliceFactor, sliceFactor, spare, count);
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Exp(factor, factor, count);
+        Exponentiate(sliceFactor, sliceFactor, lanes);
+        AscendC::Mul(totals.sum, totals.sum, factor, count);
+        AscendC::Mul(slice.sum, slice.sum, sliceFactor, count);
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Add(totals.sum, totals.sum, slice.sum, count);
         Assign(totals.Maximum(), spare, lanes);
     }
 
@@ -87,21 +100,14 @@ struct SoftmaxFormula {
     __aicore__ static inline void Apply(const Work& work, const Totals& totals) {
         work.ops.Broadcast<(kLog ? Op::kSub : Op::kMul)>(work.values, totals.sum, work.piece);
     }
-
-private:
-    __aicore__ static inline void Rescale(const Totals& totals, const Floats& maximum, uint32_t lanes) {
-        const Floats factor = totals.Maximum();
-        Update<Op::kSub>(factor, maximum, lanes);
-        Exponentiate(factor, factor, lanes);
-        Update<Op::kMul>(totals.sum, factor, lanes);
-    }
 };
 
 // The gradients take one plain sum. `values` is the incoming gradient g, and `other` the forward's output.
 struct GradientFormula {
     static constexpr uint32_t kArrays = kGradientTotalArrays;
 
-    __aicore__ static inline void Recall(const Work& /*work*/, const Totals& /*totals*/) {}
+    __aicore__ static inline void FindShift(const Work& /*work*/, const Totals& /*totals*/) {}
+    __aicore__ static inline void Shift(const Work& /*work*/, const Totals& /*totals*/) {}
 
     __aicore__ static inline void Merge(const Totals& totals, const Totals& slice, const Floats& /*spare*/,
                                         uint32_t lanes) {
@@ -117,7 +123,7 @@ struct SoftmaxGradFormula : GradientFormula {
     static constexpr bool kMeasuresOther = true;
     static constexpr bool kAppliesOther = true;
 
-    __aicore__ static inline void Measure(const Work& work, const Totals& totals) {
+    __aicore__ static inline void Sum(const Work& work, const Totals& totals) {
         Compute<Op::kMul>(work.temporary, work.values, work.other, work.piece.lanes);
         work.ops.Reduce<Op::kAdd>(totals.sum, work.temporary, work.piece);
     }
@@ -133,7 +139,7 @@ struct LogSoftmaxGradFormula : GradientFormula {
     static constexpr bool kMeasuresOther = false;
     static constexpr bool kAppliesOther = true;
 
-    __aicore__ static inline void Measure(const Work& work, const Totals& totals) {
+    __aicore__ static inline void Sum(const Work& work, const Totals& totals) {
         work.ops.Reduce<Op::kAdd>(totals.sum, work.values, work.piece);
     }
 
@@ -149,7 +155,7 @@ struct ConfusionSoftmaxGradFormula : GradientFormula {
     static constexpr bool kMeasuresOther = true;
     static constexpr bool kAppliesOther = false;
 
-    __aicore__ static inline void Measure(const Work& work, const Totals& totals) {
+    __aicore__ static inline void Sum(const Work& work, const Totals& totals) {
         Update<Op::kMul>(work.other, work.values, work.piece.lanes);
         work.ops.Reduce<Op::kAdd>(totals.sum, work.other, work.piece);
     }

@@ -8,11 +8,12 @@
 
 namespace nk {
 
-// [count][rows][pitch] in the Unified Buffer, reduced over its rows.
+// `count` slabs end to end in the Unified Buffer, each reduced over its rows. The last row may be shorter.
 struct Slabs {
     uint32_t count;
-    uint32_t rows;
-    uint32_t pitch;
+    uint32_t lanes;  // of each
+    uint32_t pitch;  // of a row
+    uint32_t resultPitch;
 };
 
 struct Piece {
@@ -31,35 +32,39 @@ struct Step {
     int64_t slice;
     int64_t firstSlice;  // of the share
     int64_t endSlice;
-    bool measures;
-    bool writes;
+    bool measures;  // or else it writes
 };
 
 class SoftmaxSchedule {
 public:
     __aicore__ inline explicit SoftmaxSchedule(const SoftmaxPartition& partition)
         : partition_(partition),
-          firstShare_(partition.shares * AscendC::GetBlockIdx() / partition.cores),
-          endShare_(partition.shares * (AscendC::GetBlockIdx() + 1) / partition.cores) {}
+          firstShare_(FirstShareOf(AscendC::GetBlockIdx())),
+          endShare_(FirstShareOf(AscendC::GetBlockIdx() + 1)) {}
 
-    __aicore__ inline Step First() const { return StartOf(firstShare_, true, partition_.axis.pieces == 1); }
+    __aicore__ inline Step First() const { return StartOf(firstShare_, true); }
     __aicore__ inline bool IsDone(const Step& step) const { return step.share == endShare_; }
     __aicore__ inline bool IsInFirstShare(const Step& step) const { return step.share == firstShare_; }
 
-    // A unit of one share is written straight after it is measured, while it is still in the L2 cache.
-    // Otherwise every share must be measured before any is written.
+    __aicore__ inline bool StartsUnit(const Step& step) const {
+        return step.slice == step.firstSlice && (step.slice == 0 || IsInFirstShare(step));
+    }
+
+    // A core's own unit is written straight after it is measured, while it is still in the L2 cache. Where
+    // cores share units, every share must be measured before any is written.
+    template <bool kSliced>
     __aicore__ inline Step After(Step step) const {
+        if constexpr (!kSliced) {
+            ++step.share;
+            return step;
+        }
         if (++step.slice < step.endSlice) {
             return step;
         }
-        if (partition_.groups == 1) {
-            return step.writes ? StartOf(step.share + 1, true, step.measures)
-                               : StartOf(step.share, false, true);
-        }
-        if (step.measures && step.share + 1 == endShare_) {
-            return StartOf(firstShare_, false, true);
-        }
-        return StartOf(step.share + 1, step.measures, step.writes);
+        const int64_t next = step.share + 1;
+        const bool turns = partition_.sharesUnits ? next == endShare_ : step.slice == partition_.axis.pieces;
+        const int64_t back = partition_.sharesUnits ? endShare_ - firstShare_ : partition_.groups;
+        return StartOf(turns && step.measures ? next - back : next, turns != step.measures);
     }
 
     __aicore__ inline Piece PieceOf(const Step& step) const {
@@ -86,6 +91,11 @@ private:
         uint32_t each;
     };
 
+    __aicore__ inline int64_t FirstShareOf(int64_t core) const {
+        const int64_t together = partition_.sharesUnits ? 1 : partition_.groups;
+        return partition_.shares / together * core / partition_.cores * together;
+    }
+
     __aicore__ static inline Span SpanAt(const Cut& cut, int64_t index) {
         const int64_t body = cut.length / cut.lines * cut.lines;
         const int64_t first = index * cut.step;
@@ -96,11 +106,10 @@ private:
                     static_cast<uint32_t>(Smaller<int64_t>(cut.step, body - first)) / cut.lines};
     }
 
-    __aicore__ inline Step StartOf(int64_t share, bool measures, bool writes) const {
+    __aicore__ inline Step StartOf(int64_t share, bool measures) const {
         const int64_t groups = partition_.groups;
         const int64_t first = partition_.axis.pieces * (share % groups) / groups;
-        return Step{share,    first, first, partition_.axis.pieces * (share % groups + 1) / groups,
-                    measures, writes};
+        return Step{share, first, first, partition_.axis.pieces * (share % groups + 1) / groups, measures};
     }
 
     __aicore__ inline Piece Shaped(const Span& slabs, const Span& rows, uint32_t columns) const {
@@ -115,18 +124,20 @@ private:
         if (partition_.layout == AxisLayout::kColumns) {
             const uint32_t pitch = ColumnsPitch(columns);
             piece.tile = Tile{0, partition_.columns.length, slabs.each * rows.each, columns, pitch};
-            piece.slabs = Slabs{slabs.each, rows.each, pitch};
+            piece.slabs = Slabs{slabs.each, rows.each * pitch, pitch, pitch};
+        } else if (partition_.layout == AxisLayout::kDense) {
+            const uint32_t length = rows.each * columns;
+            const uint32_t pitch = partition_.abreast * columns;
+            piece.tile = Tile{0, length, 1, length, RoundUp(length, kShortPitchStep)};
+            piece.slabs = Slabs{1, length, pitch, pitch};
         } else {
             const uint32_t length = slabs.each * rows.each * columns;
-            const int64_t stride =
-                partition_.layout == AxisLayout::kSlabLines ? slabs.each * axis * columns : length;
-            piece.tile = Tile{0, stride, slabs.lines * rows.lines, length, LinePitch(length)};
-            piece.slabs = Slabs{slabs.each, rows.each, columns * partition_.lines};
+            const uint32_t pitch = columns * partition_.lines;
+            piece.tile = Tile{0, slabs.each * axis * columns, slabs.lines, length, LinePitch(length)};
+            piece.slabs = Slabs{slabs.each, rows.each * pitch, pitch, ResultPitch(pitch)};
         }
-        piece.lanes = piece.slabs.count * piece.slabs.rows * piece.slabs.pitch;
-        piece.results = partition_.layout == AxisLayout::kAxisLines
-                            ? columns
-                            : piece.slabs.count * ResultPitch(piece.slabs.pitch);
+        piece.lanes = piece.slabs.count * piece.slabs.lanes;
+        piece.results = piece.slabs.count * piece.slabs.resultPitch;
         return piece;
     }
 

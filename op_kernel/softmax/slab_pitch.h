@@ -27,6 +27,18 @@ NK_HOST_AND_DEVICE T ResultPitch(T slabPitch) {
     return slabPitch <= kWidestNarrowPitch ? kRepeatFloats : slabPitch;
 }
 
+// Which way the repeats of SlabOps' instructions go, if not along a row. A stride must fit its field.
+template <class T>
+NK_HOST_AND_DEVICE bool GoesAcrossSlabs(T slabs, T stripes, T slabLanes) {
+    return stripes < slabs && slabLanes <= T{kMaxStrideBlocks} * kBlockFloats;
+}
+
+template <class T>
+NK_HOST_AND_DEVICE bool GoesDownRows(T slabs, T rows, T width, bool goesAcross) {
+    return (goesAcross ? slabs : CeilDiv<T>(width, kRepeatFloats)) < rows &&
+           width <= T{kMaxStrideBlocks} * kBlockFloats;
+}
+
 }  // namespace nk
 
 #endif  // NK_SOFTMAX_SLAB_PITCH_H

@@ -15,13 +15,12 @@ namespace nk {
 
 // How a tile lies in the Unified Buffer.
 //
-// Vector instructions and copies are poor at short or odd rows. The two transposed layouts copy long
-// dense lines instead, and turn each line into one lane of every vector.
+// Vector instructions and copies are poor at short or odd rows, so the last two layouts copy long runs.
 enum class AxisLayout : uint8_t {
     kRows,       // inner is 1: [slabs][axis], reduced along each row
     kColumns,    // [slabs][axis][columns of inner], reduced down each column
-    kSlabLines,  // each line holds other slabs: [slabs of a line][axis][inner][lines]
-    kAxisLines,  // each line holds another stretch of one slab: [axis of a line][inner][lines]
+    kSlabLines,  // lines of other slabs, each transposed into a lane: [slabs of a line][axis][inner][lines]
+    kDense,      // a slice of one slab as it lies in memory: [axis / abreast][abreast * inner]
 };
 
 constexpr uint32_t kTransposedLines = 16;  // that one TransDataTo5HD takes
@@ -36,7 +35,8 @@ struct Cut {
 };
 
 // A unit is one piece of the slabs and one of the columns, with all of their axis. The pieces of the axis,
-// its slices, are dealt out to `groups` shares, and each core takes a run of shares.
+// its slices, are dealt out to `groups` shares, and each core takes a run of shares. The slices and the
+// groups decide the order of the sums, so they are the same for any number of slabs.
 struct SoftmaxPartition {
     int64_t runs;  // of slabs; more than one only where an input is broadcast
     Cut slabs;     // of one run
@@ -45,7 +45,9 @@ struct SoftmaxPartition {
     int64_t shares;  // of all units
     uint32_t groups;
     uint32_t cores;
-    uint32_t lines;  // 1 unless the layout is transposed
+    uint32_t lines;    // 1 but in kSlabLines
+    uint32_t abreast;  // 1 but in kDense
+    bool sharesUnits;  // false if each core takes whole units
     AxisLayout layout;
 };
 
@@ -74,8 +76,10 @@ struct SoftmaxLayout {
     uint32_t totals;      // sets of totals, one after another
     uint32_t spare;
     uint32_t resultLanes;  // of each array of totals, and of `spare`
+    uint32_t tableLanes;   // of each array that a share leaves in the workspace
+    uint32_t mergedLanes;  // of those, how many the work buffers hold for all shares of a unit
     uint32_t partialResults;
-    uint32_t lineResults;
+    uint32_t offsets;  // two arrays, for SideBySide
     RowScratch scratch;
     Staging valuesIn;
     Staging otherIn;
@@ -86,8 +90,9 @@ struct SoftmaxLayout {
 constexpr uint32_t kForwardTotalArrays = 2;   // the sum and the maximum
 constexpr uint32_t kGradientTotalArrays = 1;  // the sum
 
-// A sliced axis keeps three sets of totals: of all slices so far, of the recent ones and of the last.
-constexpr uint32_t kSlicedTotalSets = 3;
+// A sliced axis keeps up to three sets of totals: of all slices so far, of the last and of the recent ones.
+// Slices are totalled this many at a time, so that rounding errors do not pile up along a long axis.
+constexpr int64_t kRecentSlices = 16;
 
 // `values` is x in a forward and the gradient in a backward; `other` is the forward's output.
 struct SoftmaxTiling {

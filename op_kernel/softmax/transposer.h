@@ -51,9 +51,9 @@ private:
         const AscendC::TransDataTo5HDParams params(false, false, repeats,
                                                    kFromLines ? workStride : lineStride,
                                                    kFromLines ? lineStride : workStride);
+        AscendC::LocalTensor<T> inLines[kTransposedLines];
+        AscendC::LocalTensor<T> inWork[kTransposedLines];
         for (uint32_t first = 0; first < tile.rows; first += kTransposedLines) {
-            AscendC::LocalTensor<T> inLines[kTransposedLines];
-            AscendC::LocalTensor<T> inWork[kTransposedLines];
             for (uint32_t index = 0; index < kTransposedLines; ++index) {
                 const uint32_t element = kFromLines ? index / kBlocks : index % kLanes;
                 const uint32_t block = kFromLines ? index % kBlocks : index / kLanes;

@@ -45,9 +45,9 @@ def forward(rows=8, width=256):
 
 
 def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much():
-    table = run_interpreter(ROOT / "benchmarks/calibration/run.py")
-    assert table.count("\n") == 34
-    assert table in (ROOT / "docs/cycle-model.md").read_text()
+    table, summary = run_interpreter(ROOT / "benchmarks/calibration/run.py").split("\n\n")
+    assert table.count("\n") == 33
+    assert summary in (ROOT / "docs/cycle-model.md").read_text()
 
 
 def test_pipes_overlap_unless_a_flag_chains_them(cycles):

@@ -12,7 +12,7 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 FORWARDS = ("softmax_v2", "log_softmax_v2")
 GRADIENTS = ("softmax_grad", "log_softmax_grad")
 CONFUSION = "confusion_softmax_grad"
-LAYOUTS = ("rows", "columns", "slab lines", "axis lines")
+LAYOUTS = ("rows", "columns", "slab lines", "dense")
 
 
 def case_of(op):
@@ -36,12 +36,11 @@ def partition_of(tiling):
 
 
 def path_of(op, shape, dtype):
-    """The layout, and whether the axis is whole, sliced, or shared by cores in one round or more."""
+    """The layout, and whether the axis is whole, sliced, or in groups that one core or several take."""
     plan = partition_of(tile(op, shape, dtype))
-    layout = LAYOUTS[plan.layout]
     if plan.groups > 1:
-        return layout, "shared" if plan.shares == plan.cores else "shared in rounds"
-    return layout, "sliced" if plan.axis.pieces > 1 else "whole"
+        return LAYOUTS[plan.layout], "shared" if plan.sharesUnits else "grouped"
+    return LAYOUTS[plan.layout], "sliced" if plan.axis.pieces > 1 else "whole"
 
 
 def random_shape(rng, most_elements, longest=1 << 29):

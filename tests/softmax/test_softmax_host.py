@@ -108,10 +108,12 @@ def check_plan(op, shape, dtype, cores):
         assert cut.pieces == -(-body * cut.lines // cut.step) + (left_over > 0)
     assert plan.shares == plan.slabs.pieces * plan.columns.pieces * plan.groups
     # Every core must have a share, and every share a slice, for all to reach the SyncAll.
-    assert tiling.block_dim == plan.cores == min(cores, plan.shares)
+    assert (
+        tiling.block_dim == plan.cores <= min(cores, plan.shares // (1 if plan.sharesUnits else plan.groups))
+    )
     assert plan.groups <= plan.axis.pieces
     assert tiling.key == (plan.axis.pieces > 1)
-    assert tiling.schedule_mode == 1 or plan.groups == 1
+    assert tiling.schedule_mode == 1 or not plan.sharesUnits
     assert tiling.workspace_bytes - SYSTEM_WORKSPACE <= 8 << 20
     assert tiling.workspace_bytes % 512 == 0  # CANN's copies of strided inputs start here
     if math.prod(shape) >= 1 << 23:
@@ -125,6 +127,14 @@ def test_random_plans_cover_the_tensor_and_use_the_cores(soc, cores):
         for _ in range(500):
             op, shape = rng.choice(FORWARDS + GRADIENTS), random_shape(rng, 1 << rng.choice((24, 40)))
             check_plan(op, shape, rng.choice((F32, BF16)), cores)
+
+
+def test_the_slices_and_groups_of_an_axis_do_not_depend_on_the_batch():
+    rng = random.Random(0)
+    for _ in range(200):
+        op, (_, *sizes) = rng.choice(FORWARDS + GRADIENTS), random_shape(rng, 1 << 26)
+        plans = (partition_of(tile(op, (slabs, *sizes), BF16)) for slabs in (1, 7, 100, 30001))
+        assert len({(plan.axis.step, plan.groups, plan.abreast) for plan in plans}) == 1, (op, sizes)
 
 
 @pytest.mark.parametrize("shape", [(1 << 33, 3, 1), (20000, 262144, 1), (1, LONGEST, 1), (1, 512, LONGEST)])

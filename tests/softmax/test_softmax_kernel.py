@@ -26,15 +26,16 @@ from support import assert_errors_pass, randn, same_bits
 
 PATHS = {
     ("rows", "whole"): (9, 2235, 1),
-    ("rows", "sliced"): (13, 16383, 1),
-    ("rows", "shared"): (7, 32769, 1),
-    ("columns", "whole"): (8, 25, 25),
-    ("columns", "sliced"): (38, 40, 621),
-    ("columns", "shared"): (4, 139, 9),
+    ("rows", "sliced"): (7, 18502, 1),
+    ("rows", "shared"): (7, 60141, 1),
+    ("columns", "whole"): (8, 9, 25),
+    ("columns", "sliced"): (3, 129, 64),
+    ("columns", "shared"): (2, 1023, 128),
     ("slab lines", "whole"): (1191, 17, 1),
-    ("slab lines", "shared"): (97, 201, 19),
-    ("axis lines", "sliced"): (4, 417, 3),
-    ("axis lines", "shared"): (3, 1125, 7),
+    ("slab lines", "sliced"): (21, 162, 3),
+    ("slab lines", "shared"): (2, 62, 84),
+    ("dense", "sliced"): (2, 2677, 4),
+    ("dense", "shared"): (2, 18001, 7),
 }
 every_path = pytest.mark.parametrize("path", PATHS, ids="-".join)
 
@@ -70,8 +71,8 @@ def test_each_path_is_accurate_and_repeats(op, path):
 @pytest.mark.parametrize(
     ("op", "shape", "path"),
     [
-        ("softmax_v2", (1367, 99, 15), ("slab lines", "sliced")),
-        ("softmax_v2", (25, 70001, 1), ("rows", "shared in rounds")),
+        ("softmax_v2", (32, 59212, 1), ("rows", "grouped")),
+        ("log_softmax_v2", (48, 18001, 7), ("dense", "grouped")),
     ],
 )
 def test_paths_that_only_large_tensors_take(op, shape, path):
@@ -118,6 +119,25 @@ def test_random_shapes(op, soc):
             check(op, arguments(op, (slabs, axis, inner), rng.choice((F32, F16, BF16))))
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        "softmax_v2",
+        *(pytest.param(op, marks=pytest.mark.slow) for op in ("log_softmax_v2", *GRADIENTS, CONFUSION)),
+    ],
+)
+def test_a_row_has_the_same_bits_in_any_batch(op):
+    rng = random.Random(op)
+    drawn = (random_shape(rng, 1 << rng.choice((8, 12, 15)))[1:] for _ in range(8))
+    for axis, inner in ((16384, 1), (2235, 1), (18001, 7), *drawn):
+        slabs = min(max(1_000_000 // (axis * inner), 48), 5000)
+        args = arguments(op, (slabs, axis, inner), rng.choice((F32, F32, BF16)))
+        (whole,) = case_of(op).run(args)
+        for part in (slice(0, 1), slice(3, 10), slice(slabs - 19, slabs)):
+            alone = case_of(op).run(tuple(arg[part] if torch.is_tensor(arg) else arg for arg in args))
+            assert same_bits(alone, [whole[part]]), (slabs, axis, inner, part)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5000, 1, 1), (3, 1, 5), (2, 1, 5000)])
 def test_an_axis_of_one_is_exact(shape):
     x, grad = randn(*shape, std=100), randn(*shape)
@@ -128,7 +148,7 @@ def test_an_axis_of_one_is_exact(shape):
     assert torch.equal(torch.ops.normkit.log_softmax_grad(grad, zeros, [1]), zeros)
 
 
-@pytest.mark.parametrize("shape", [(1, 262144, 1), (1, 1 << 24, 1), (1, 200000, 64)])
+@pytest.mark.parametrize("shape", [(1, 262144, 1), (1, 1 << 24, 1), (1, 400000, 64)])
 def test_long_sums_of_equal_terms_do_not_drift(shape):
     """Equal terms round the same way each time. The answer has a closed form, so no peer excuses an error."""
     x = torch.full(shape, -0.3)
@@ -143,13 +163,11 @@ def test_long_sums_of_equal_terms_do_not_drift(shape):
 
 
 def test_the_longest_sums_above_pass_through_both_levels_of_totals():
-    plan = partition_of(tile("softmax_v2", (1, 200000, 64), F32))
+    plan = partition_of(tile("softmax_v2", (1, 400000, 64), F32))
     assert plan.axis.pieces > 2 * 16 * plan.groups
 
 
-@pytest.mark.parametrize(
-    "path", [("rows", "whole"), ("rows", "shared"), ("axis lines", "shared")], ids="-".join
-)
+@pytest.mark.parametrize("path", [("rows", "whole"), ("rows", "shared"), ("dense", "shared")], ids="-".join)
 def test_a_large_maximum_does_not_swallow_the_logarithm(path):
     x = torch.full(PATHS[path], 1e30)
     expected = torch.full_like(x, -math.log(x.shape[1]))

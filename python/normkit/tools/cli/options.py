@@ -22,8 +22,8 @@ before it is timed, and a wrong one makes the exit status 1. The default backend
 else the CPU. The norms are timed forward plus backward through autograd; their floor is a copy and an add
 of as many bytes, and "kept" is what autograd keeps for the backward. On an NPU the device's time, from
 events, and the host's time to issue the call are apart.
---backend sim gives modelled NPU times; their floor is one launch plus the operands' bytes at the model's
-memory bandwidth."""
+--backend sim gives modelled NPU times; their floor is one launch plus the time that memory takes to
+read the inputs and write the outputs."""
 
 REPORT = """Check and time every operator on this NPU, and write one file to attach to a bug report.
 
