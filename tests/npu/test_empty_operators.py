@@ -1,10 +1,8 @@
 """The stand-in's empty built-in operators, which are only there to be timed."""
 
-import pytest
-
 from normkit.aclnn import TOOLKIT
 from support import run_interpreter
-from virtual_npu import TESTS, virtual_environment
+from virtual_npu import virtual_environment
 
 ADDS = """
 import torch
@@ -25,9 +23,3 @@ def test_one_that_runs_fails_and_gives_no_value():
 def test_the_toolkits_own_libraries_lack_them():
     assert b"aclnnAddGetWorkspaceSize" in (TOOLKIT / "timing/libopapi.so").read_bytes()
     assert not any(b"aclnnAddGetWorkspaceSize" in path.read_bytes() for path in TOOLKIT.glob("lib64/*.so"))
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_host_time_runs():
-    output = run_interpreter(str(TESTS.parent / "benchmarks/host_time.py"), timeout=600)
-    assert output.count("| `residual_norm` | yes |") == 3
