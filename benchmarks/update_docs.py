@@ -199,8 +199,8 @@ def show_measured(all_rows: list[Row]) -> str:
         + f"Eager PyTorch's peak memory is {peaks} times normkit's.\n"
         + f"Over its {len(ropes)} benchmark shapes, `norm_rope` takes {geometric_mean(ropes):.2f} times the "
         + "floor, as a geometric mean.\n"
-        + f"`softmax`, `log_softmax` and their gradients, each alone, are {extent(softmaxes)} times as fast "
-        + "as PyTorch's."
+        + f"The softmax operators, each alone, are {extent(softmaxes)} times as fast as PyTorch's.\n"
+        + "The two functions call PyTorch's where it is right, since a small call then costs less."
     )
 
 

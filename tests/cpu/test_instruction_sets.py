@@ -107,7 +107,7 @@ def test_softmax_at_every_tail_and_dtype(operator):
     for (shape, axis), dtype in zip(along_rows + down_columns, itertools.cycle(DTYPES)):
         x, dy = randn(*shape, dtype=dtype, mean=-100, std=4), randn(*shape, dtype=dtype)
         x.view(-1)[0], x.view(-1)[-1] = -math.inf, math.nan
-        y, dx = forward_backward(partial(getattr(normkit, operator), dim=axis), [x], dy)
+        y, dx = forward_backward(partial(getattr(torch.ops.normkit, f"{operator}_v2"), axes=[axis]), [x], dy)
         backward = getattr(torch, f"_{operator}_backward_data")
         assert measure_error(y, getattr(torch, operator)(x.double(), axis)).passed, shape
         assert measure_error(dx, backward(dy.double(), y.double(), axis, torch.float64)).passed, shape

@@ -6,7 +6,6 @@ import math
 import mmap
 import random
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -193,14 +192,20 @@ def test_outputs_beyond_the_cache_have_the_same_bits(name, head):
             assert torch.equal(many, one.expand_as(many))
 
 
-@pytest.mark.parametrize("function", [normkit.softmax, normkit.log_softmax], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("as_operator", [False, True], ids=["function", "operator"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("line", [(10,), (1024,), (5001,), (7, 3), (300, 3), (21, 100), (130, 1100)], ids=str)
-def test_softmax_has_the_same_bits_in_any_batch(dtype, function, line):
+def test_softmax_has_the_same_bits_in_any_batch(dtype, name, as_operator, line):
+    def function(x):
+        return (
+            getattr(torch.ops.normkit, f"{name}_v2")(x, [1]) if as_operator else getattr(normkit, name)(x, 1)
+        )
+
     torch.set_num_threads(3)
     x, dy = randn(2, max(100_000 // math.prod(line), 3), *line, dtype=dtype, std=3)
-    whole = forward_backward(partial(function, dim=1), [x], dy)
+    whole = forward_backward(function, [x], dy)
     for part in (slice(1), slice(2, 9)):
-        alone = forward_backward(partial(function, dim=1), [x[part]], dy[part])
+        alone = forward_backward(function, [x[part]], dy[part])
         assert same_bits([t[part] for t in whole], alone)
 
 
