@@ -15,4 +15,5 @@ if __name__ == "__main__":
         model = trainers.loaded_model(folder)
         options = {"use_cpu": True} if name == "transformers_trainer" else {}
         losses = getattr(trainers, name)(model, folder, **options).tolist()
-        print("result", json.dumps([losses, "forward" in vars(model.model.layers[0])]), flush=True)
+        # In one piece, since ranks share the stream.
+        print("result " + json.dumps([losses, "forward" in vars(model.model.layers[0])]), flush=True)

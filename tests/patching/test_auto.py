@@ -82,7 +82,7 @@ print([any("forward" in vars(part) for part in model.modules()) for model in (un
 @pytest.mark.parametrize("is_on", [True, False], ids=["on", "NORMKIT_DISABLE"])
 def test_each_way_of_loading_is_patched_once_and_only_on_request(is_on, tmp_path):
     done = run("-c", LOADING, tmp_path, NORMKIT_DISABLE="" if is_on else "1")
-    assert done.stdout.strip() == str([False, *[is_on] * 4]), done.stderr
+    assert done.stdout.splitlines()[-1] == str([False, *[is_on] * 4]), done.stderr
     assert done.stderr.count("sites fused") == 4 * is_on
 
 
