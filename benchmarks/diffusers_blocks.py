@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from forms import FORMS, HEAD, LORA, add_lora, in_form, qwen3_config  # isort: skip (it starts torch)
+from forms import HEAD, LORA, add_lora, in_form, qwen3_config  # isort: skip (it starts torch)
 
 import torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
@@ -20,8 +20,11 @@ from torch import Tensor, nn
 from transformers.models.qwen3 import modeling_qwen3
 
 from normkit.tools.cli.common import print_table, show_progress
-from normkit.tools.compare import model_step
-from normkit.tools.compare.watching import tensors_in
+from normkit.tools.compare import modelled_costs
+from normkit.tools.compare.dispatcher import tensors_in
+
+FORMS = {"stock": "#d55e00", "by hand": "#e69f00", "trace=False": "#56b4e9", "patch(model)": "#0072b2"}
+"""Each with its colour in the plot."""
 
 Make = Callable[..., Tensor]
 Built = tuple[nn.Module, list[Any], dict[str, Any]]
@@ -120,7 +123,9 @@ def count(name: str, tokens: int, form: str) -> Counts:
         return torch.tensor(0.0)
 
     with in_form(block, form):
-        glue = [launch for launch in model_step(block, counted_step).each_launch if launch.kind == "other"]
+        glue = [
+            launch for launch in modelled_costs(block, counted_step).each_launch if launch.kind == "other"
+        ]
     return Counts(sum(launch.bytes_moved for launch in glue), len(glue), sum(kept.values()))
 
 

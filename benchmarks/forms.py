@@ -27,8 +27,6 @@ from transformers.models.qwen3 import modeling_qwen3
 from normkit.tools.compare.without_values import is_hollow
 
 HEAD = 128
-FORMS = {"stock": "#d55e00", "by hand": "#e69f00", "trace=False": "#56b4e9", "patch(model)": "#0072b2"}
-"""Each with its colour in the plot."""
 LORA = " + LoRA"
 SWAPS = ("norm", "rotary", "swiglu")
 

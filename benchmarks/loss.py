@@ -28,7 +28,7 @@ from normkit.tools.benchmark.timing import keep_freed_memory, time_interleaved
 from normkit.tools.cases import DTYPES, select_cases
 from normkit.tools.cases.case import forward_backward
 from normkit.tools.cli.common import print_table
-from normkit.tools.compare import model_step
+from normkit.tools.compare import modelled_costs
 
 # Those of Llama 2, Phi-3, SmolLM2, GPT-2, Llama 3, Qwen3, Qwen3.5 and Gemma 3.
 VOCABULARIES = (32000, 32011, 49152, 50257, 128256, 151936, 248320, 262144)
@@ -131,7 +131,7 @@ def peak(options: argparse.Namespace) -> None:
 
     def count(form: Callable[..., Tensor], trained: bool) -> str:
         qwen.lm_head.requires_grad_(trained)
-        return f"{model_step(qwen, lambda qwen: form(qwen, tokens)).peak_bytes / 1e9:.2f}"
+        return f"{modelled_costs(qwen, lambda qwen: form(qwen, tokens)).peak_bytes / 1e9:.2f}"
 
     rows = [["stock", "labels=", "trained", count(stock, True)]]
     normkit.patch(qwen)

@@ -1,5 +1,7 @@
 """Sets the times that normkit.compare models beside what others have measured on an Ascend 910B."""
 
+from statistics import mean
+
 from forms import in_form  # isort: skip (it starts torch)
 
 import torch
@@ -9,7 +11,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 from whole_step import language_model, qwen3
 
 from normkit.tools.cli.common import print_table
-from normkit.tools.compare import model_step
+from normkit.tools.compare import modelled_costs
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -38,7 +40,7 @@ OPERATORS = [
 
 def micros(function, dtype, shapes):
     operands = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
-    return 1e6 * model_step(nn.Identity(), lambda _: function(*operands)[(0,) * len(shapes[0])]).seconds
+    return 1e6 * modelled_costs(nn.Identity(), lambda _: function(*operands)[(0,) * len(shapes[0])]).seconds
 
 
 def saved(model, step, before, after):
@@ -46,19 +48,20 @@ def saved(model, step, before, after):
     seconds = []
     for swaps in (before, after):
         with in_form(model.train(), "by hand", swaps):
-            seconds.append(model_step(model, step).seconds)
+            seconds.append(modelled_costs(model, step).seconds)
     return 1 - seconds[1] / seconds[0]
 
 
 def main():
-    rows = []
+    rows, errors = [], []
     for work, function, dtype, shapes, measured in OPERATORS:
         modelled = micros(function, dtype, shapes)
+        errors.append(abs(modelled / measured - 1))
         rows.append(
             [f"{work} {list(shapes[0])}", f"{measured}", f"{modelled:.1f}", f"{modelled / measured - 1:+.0%}"]
         )
     print_table(["operator", "measured us", "modelled us", "error"], rows)
-    print()
+    print(f"mean error: {mean(errors):.0%}\n")
 
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
     with torch.device("meta"):
@@ -72,10 +75,10 @@ def main():
         ("Qwen2.5-VL, then rotary", drive, ["norm"], ["norm", "rotary"], 1 - 1 / 1.063),
         ("Qwen2.5-VL, then swiglu", drive, ["norm", "rotary"], ["norm", "rotary", "swiglu"], 1 - 1 / 0.974),
     ]
-    rows = [
-        [name, f"{gain:.1%}", f"{saved(*job, before, after):.1%}"] for name, job, before, after, gain in gains
-    ]
+    shares = [(name, measured, saved(*job, before, after)) for name, job, before, after, measured in gains]
+    rows = [[name, f"{measured:.1%}", f"{modelled:.1%}"] for name, measured, modelled in shares]
     print_table(["swap", "time saved, measured", "modelled"], rows)
+    print(f"mean error: {mean(abs(one - other) for _, one, other in shares):.1%} of the step")
 
 
 if __name__ == "__main__":

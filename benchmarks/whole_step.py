@@ -22,10 +22,9 @@ from transformers import Qwen3ForCausalLM
 
 import normkit
 from normkit.tools.cli.common import print_table, show_progress
-from normkit.tools.compare import model_step
+from normkit.tools.compare import modelled_costs
 
 Step = Callable[[Any], Tensor]
-FORMS = ("stock", "by hand", "patch(model)")
 
 
 def _noise(*shape: int) -> Tensor:
@@ -105,14 +104,14 @@ def main() -> None:
             model, step = build(name, True)
             result = normkit.compare(model, step)
         with in_form(model, "by hand"):
-            costs = result.stock, model_step(model, step), result.patched
+            costs = result.stock, modelled_costs(model, step), result.patched
         for figure, field, unit in (("modelled s", "seconds", 1), ("peak GB", "peak_bytes", 1e9)):
             values = [getattr(cost, field) / unit for cost in costs]
             rows.append(
                 [name, figure, *(f"{value:.2f}" for value in values), f"{1 - values[2] / values[1]:.1%}"]
             )
     show_progress("")
-    print_table(["step", "figure", *FORMS, "saved over by hand"], rows)
+    print_table(["step", "figure", "stock", "by hand", "patch(model)", "saved over by hand"], rows)
 
 
 if __name__ == "__main__":

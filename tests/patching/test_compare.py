@@ -1,6 +1,7 @@
 """normkit.compare on values: its verdict, its counts, and that it leaves everything as it was."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -142,11 +143,82 @@ def test_code_that_does_something_else_when_it_is_traced_is_found():
     assert (result.agrees, result.site) == (False, "blocks.0")
 
 
-def test_a_step_that_takes_a_new_batch_each_time_is_told_so():
-    batches = iter(torch.randn(99, 2, 5, 8))
-    result = normkit.compare(Model(depth=1), lambda model: model(next(batches), GIVEN[1]).square().mean())
-    assert result.agrees is False
-    assert "one batch" in result.explanation
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_that_takes_a_new_batch_each_time_is_told_so(dtype):
+    model, batches = Model(depth=1).to(dtype), iter(torch.randn(99, 2, 5, 8, dtype=dtype))
+    result = normkit.compare(
+        model, lambda model: 1e4 + model(next(batches), GIVEN[1].to(dtype)).square().mean()
+    )
+    assert result.agrees is None
+    assert "a new batch" in result.explanation
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize(("scale", "agrees"), [(4.0, True), (3e38, None)], ids=["finite", "overflows"])
+def test_a_scheduler_and_a_loss_scale_are_put_back(scale, agrees):
+    model, scaler = Model(depth=1), torch.amp.GradScaler("cpu", scale, growth_interval=1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+    def step(model):
+        scaler.scale(loss := 100 * loss_of(model)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        return loss
+
+    assert normkit.compare(model, step).agrees is agrees
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 1.0)
+    assert scaler.get_scale() == pytest.approx(scale)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_work_that_is_done_once_is_no_saving(has_stepped, device):
+    model, x = nn.Linear(8, 8, device=device), torch.ones(2, 8, device=device)
+    optimizer, table = torch.optim.AdamW(model.parameters()), functools.cache(lambda: torch.ones(999).cos())
+
+    def step(model):
+        (loss := model(x).sum() * table()[0]).backward()
+        optimizer.step()
+        return loss
+
+    if has_stepped:
+        step(model)
+    with torch.autocast("cpu"):
+        result = normkit.compare(model, step)
+    figures = [
+        (costs.launches, costs.bytes_moved, costs.peak_bytes) for costs in (result.stock, result.patched)
+    ]
+    assert figures[0] == figures[1]
+    assert (model.weight.device.type, bool(optimizer.state)) == (device, has_stepped)
+
+
+def test_the_users_own_compiler_runs_in_the_timed_steps_and_afterwards(fresh_dynamo):
+    runs = []
+
+    def backend(graph, _):
+        return lambda *given: runs.append("normkit" in graph.code) or graph(*given)
+
+    model = torch.compile(Model(depth=1), backend=backend, fullgraph=True)
+    result = normkit.compare(model, loss_of)
+    assert result.agrees, result
+    assert result.patched.launches < result.stock.launches
+    assert runs[-6:] == [False, True] * 3
+    runs.clear()
+    loss_of(model)
+    assert runs == [False]
+
+
+def test_gradients_that_lie_in_the_buckets_of_ddp_are_put_back(mesh):
+    model = nn.parallel.DistributedDataParallel(Model(depth=1), gradient_as_bucket_view=True)
+    for _ in range(2):
+        loss_of(model).backward()
+    gradients = [parameter.grad.clone() for parameter in model.parameters()]
+    assert normkit.compare(model, loss_of).agrees
+    torch.testing.assert_close(
+        [parameter.grad for parameter in model.parameters()], gradients, rtol=0, atol=0
+    )
 
 
 @pytest.mark.slow

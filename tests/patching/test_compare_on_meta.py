@@ -18,7 +18,7 @@ def with_lora(device):
         model = QWEN3.build().bfloat16().train()
         enable_checkpointing(model)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
-        tokens, mask = torch.zeros(2, 6, dtype=torch.long), torch.ones(2, 6, dtype=torch.long)
+        tokens, mask = torch.zeros(2, 6, dtype=torch.long), torch.ones(2, 6, dtype=torch.long, device="cpu")
 
     def step(model):
         with torch.autocast("npu" if device == "meta" else "cpu", torch.bfloat16):
@@ -74,7 +74,16 @@ def test_a_table_that_the_step_has_cached_does_not_pass_for_zeros():
     assert real.tolist() == [1] * 8
 
 
+@pytest.mark.parametrize("rows", [lambda x, ids: x[x[:, 0] > 0], lambda x, ids: x[: int(ids.max())]])
+def test_a_branch_on_values_that_are_not_there_is_a_warning(rows):
+    with torch.device("meta"):
+        model, x, ids = nn.Linear(8, 8), torch.ones(4, 8), torch.arange(4)
+    with pytest.warns(RuntimeWarning, match="has no values on the meta device"):
+        normkit.compare(model, lambda model: model(rows(x, ids)).sum())
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:normkit.compare")
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_a_model_whose_shapes_depend_on_its_values(experts):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

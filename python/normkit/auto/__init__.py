@@ -71,6 +71,8 @@ def _log_once() -> None:
 
 for _module, (_class_name, *_methods) in _LOADERS.items():
     after_import(_module, partial(_wrap_loaders, _class_name, _methods))
-register_optimizer_step_post_hook(lambda *_: _log_once() if _reports else None)
+register_optimizer_step_post_hook(
+    lambda *_: _log_once() if any(r.has_seen_a_step for _, r in _reports) else None
+)
 # A data loader's worker imports the script again, and has nothing to tell.
 atexit.register(lambda: _log_once() if _reports or multiprocessing.parent_process() is None else None)

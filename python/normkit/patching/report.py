@@ -31,6 +31,10 @@ class PatchReport:
         """How many sites run each expression."""
         return Counter(self.fused.values())
 
+    @property
+    def has_seen_a_step(self) -> bool:
+        return self._trained
+
     def sections(self, training: bool) -> list["PatchReport"]:
         """Where a call's sites are to be noted."""
         if not training:

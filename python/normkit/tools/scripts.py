@@ -17,4 +17,4 @@ def run_as_main(arguments: list[str], usage: str) -> None:
     else:
         sys.argv = arguments
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

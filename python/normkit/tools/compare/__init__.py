@@ -41,16 +41,16 @@ def compare(model: nn.Module, step: Callable[[nn.Module], Tensor]) -> Comparison
     with (
         without_values() if is_meta else nullcontext(),
         both_forms(model) as forms,
-        Trials(model, step, has_values=not is_meta) as trials,
+        Trials(model, step, has_values=not is_meta).warmed_up() as trials,
     ):
         result = _modelled(forms, trials) if is_meta else _measured(forms, trials)
     print(result)
     return result
 
 
-def model_step(model: nn.Module, step: Callable[[nn.Module], Tensor]) -> Costs:
+def modelled_costs(model: nn.Module, step: Callable[[nn.Module], Tensor]) -> Costs:
     """One half of `compare`: the costs of a model on the meta device, in whichever form it is."""
-    with without_values(), Trials(model, step, has_values=False) as trials:
+    with without_values(), Trials(model, step, has_values=False).warmed_up() as trials:
         return count(trials)
 
 
@@ -68,9 +68,10 @@ def _modelled(forms: Forms, trials: Trials) -> Comparison:
 
 def _measured(forms: Forms, trials: Trials) -> Comparison:
     stock = count(trials)
-    verdict = judge(forms, trials)
     forms.patch()
+    trials.run()  # The first call may compile the native call path, which is no operator's time.
     patched = count(trials)
+    verdict = judge(forms, trials)
     rounds = []
     for _ in range(_TIMED_ROUNDS):
         forms.unpatch()

@@ -14,9 +14,9 @@ from torch import Tensor, distributed, nn
 
 from normkit.accuracy import MAGNITUDE_SHARE
 from normkit.patching.graph.skipping import KINDS, pattern_of
+from normkit.tools.compare.dispatcher import Watcher, is_view, name_of, tensors_in
 from normkit.tools.compare.forms import Forms, is_within
 from normkit.tools.compare.trials import Gradients, Trials
-from normkit.tools.compare.watching import Watcher, is_view, name_of, tensors_in
 
 _LOSS = "the loss"
 _ROUNDINGS = 4
@@ -33,22 +33,25 @@ class Verdict(NamedTuple):
 
 
 def judge(forms: Forms, trials: Trials) -> Verdict:
-    """The model comes in its stock form."""
+    forms.unpatch()
     yardstick = _Yardstick(trials)
-    if _LOSS in yardstick.beyond(yardstick.distances()):
-        return Verdict(False, None, "Two runs of the stock step give different losses. Let it use one batch.")
+    # Each rank has its own verdict, but all must make the same calls.
+    is_in_a_group = distributed.is_available() and distributed.is_initialized()
+    is_alone = not is_in_a_group or distributed.get_world_size() == 1
+    obstacle = yardstick.obstacle()
     forms.patch()
     distances = yardstick.distances()
     forms.unpatch()
-    # Each rank has its own verdict, but all must make the same calls.
-    is_alone = not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    )
     for seed in range(_MOST_NUDGED_RUNS):
-        if yardstick.beyond(distances) or not is_alone:
+        if not is_alone or (obstacle is None and yardstick.beyond(distances)):
             yardstick.widen(seed)
+    if obstacle is not None:
+        return Verdict(None, None, f"There is no telling whether they agree: {obstacle}.")
     if not (beyond := yardstick.beyond(distances)):
-        return Verdict(True, None, f"The loss and {len(distances) - 1} gradients agree, to within rounding.")
+        compared = (
+            f"{len(distances) - 1} gradients" if len(distances) > 1 else "no gradient, as the step gave none"
+        )
+        return Verdict(True, None, f"They agree to within rounding, in the loss and {compared}.")
     worst = max(beyond, key=beyond.__getitem__)
     found = f"They do not agree: {worst} is off by {beyond[worst]:.2g} times what rounding explains."
     if not is_alone:
@@ -70,6 +73,15 @@ class _Yardstick:
         """Of a run of the model as it is now."""
         results = self._results(self._trials, watcher)
         return {name: _distance(results.get(name), self._stock.get(name)) for name in self._stock | results}
+
+    def obstacle(self) -> str | None:
+        """Why the stock step is no yardstick. Atomic sums move a few gradients, and a new batch most."""
+        moved = [name for name, times in self.beyond(self.distances()).items() if times > _ROUNDINGS]
+        if not all(value.isfinite().all() for value in self._stock.values()):
+            return "the stock step's loss or gradients are not finite, as when a loss scale is too large"
+        if _LOSS in moved or 2 * len(moved) >= len(self._stock):
+            return "two runs of the stock step differ, as when it takes a new batch each time"
+        return None
 
     def widen(self, seed: int) -> None:
         for name, distance in self.distances(_Nudging(seed)).items():

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from normkit import _torch_internals
 from normkit.patching.running import MODULE_OF_NODE
 from normkit.tools.compare import rates
+from normkit.tools.compare.dispatcher import Watcher, is_view, name_of, tensors_in
 from normkit.tools.compare.trials import Gradients, Trials
-from normkit.tools.compare.watching import Watcher, is_view, name_of, tensors_in
 
 _NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_local_scalar_dense"}
 _READ_NOTHING = {
@@ -62,7 +62,7 @@ class Costs:
 
 
 def count(trials: Trials) -> Costs:
-    counter = _Counter(trials)
+    counter = _Counting(trials)
     trials.run(counter, counter.memory.leave_out)
     launches = []
     for launch, call in counter.launches:
@@ -71,7 +71,7 @@ def count(trials: Trials) -> Costs:
     return Costs(sum(launch.seconds for launch in launches), counter.memory.peak(), launches)
 
 
-class _Counter(Watcher):
+class _Counting(Watcher):
     def __init__(self, trials: Trials) -> None:
         super().__init__()
         self.launches: list[tuple[Launch, rates.Call | None]] = []

@@ -19,7 +19,7 @@ class Forms:
         modules = [*model.modules(), *filter(None, map(traced_loss, model.modules()))]
         forwards = [forward for forward in map(patched_forward, modules) if forward and forward.active]
         self._own_scopes = {forward: forward.scope for forward in forwards}
-        self._twins = {scope: Scope(self.report, scope.skip) for scope in self._own_scopes.values()}
+        self._trial_scopes = {scope: Scope(self.report, scope.skip) for scope in self._own_scopes.values()}
         self._settings = [
             (vars(module), name, vars(module)[name])
             for module in modules
@@ -36,7 +36,7 @@ class Forms:
         unpatch(self.model)
 
     def patch(self) -> None:
-        self._install({forward: self._twins[scope] for forward, scope in self._own_scopes.items()})
+        self._install({forward: self._trial_scopes[scope] for forward, scope in self._own_scopes.items()})
 
     def patch_but(self, skips: dict[str, list[str]]) -> None:
         """For each block, by its name, more to skip in it. These runs go into no report."""
@@ -63,13 +63,13 @@ def is_within(site: str, module: str) -> bool:
 @contextmanager
 def both_forms(model: nn.Module) -> Iterator[Forms]:
     """The block starts with the stock form."""
-    forms = found = Forms(model, PatchReport())
+    forms = as_given = Forms(model, PatchReport())
     try:
-        if not found.names:
+        if not as_given.names:
             report = patch(model)
             forms = Forms(model, report)
         forms.unpatch()
         yield forms
     finally:
         forms.unpatch()
-        found.restore()
+        as_given.restore()

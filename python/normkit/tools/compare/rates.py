@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from normkit.ops.operator import BY_NAME
-from normkit.tools.compare.watching import by_name, name_of, tensors_in, tree_map_only
+from normkit.tools.compare.dispatcher import by_name, name_of, tensors_in, tree_map_only
 from normkit.tools.compare.without_values import Layout
 from normkit.tools.simulation import DEFAULT_SOC, record
 
@@ -34,14 +34,8 @@ def arithmetic(
     """The kind of launch, and the seconds that its arithmetic takes."""
     name = name_of(operator)
     if "attention" in name and "query" in (named := by_name(operator, args, kwargs)):
-        layout = named.get("input_layout", "")
-        keys = named["key"].shape[layout.find("S") if "S" in layout else 0 if layout else -2]
-        flops = (
-            4
-            * named["query"].numel()
-            * keys
-            / (2 if named.get("is_causal") or named.get("sparse_mode") else 1)
-        )
+        is_causal = named.get("is_causal") or named.get("sparse_mode")
+        flops = 4 * named["query"].numel() * _count_of_keys(named) / (2 if is_causal else 1)
         is_backward = name.endswith(("backward", "grad"))
         kind, rate = "attention", ATTENTION_FLOPS / (_BACKWARD_OVER_FORWARD if is_backward else 1)
     elif name == "_grouped_mm":
@@ -51,6 +45,14 @@ def arithmetic(
     else:
         return "other", 0.0
     return kind, flops / rate * (_FLOAT32_SLOWDOWN if tensors_in(args)[0].itemsize > 2 else 1)
+
+
+def _count_of_keys(named: dict[str, Any]) -> float:
+    """For each query. torch_npu names the order of the axes, and in "TND" the sequences lie end to end."""
+    layout = named.get("input_layout", "BNSD")
+    if "S" in layout:
+        return float(named["key"].shape[layout.index("S")])
+    return float(named["key"].shape[0] / len(named.get("actual_seq_kvlen") or [0]))
 
 
 def call_of_ours(operator: Any, args: tuple[Any, ...]) -> Call | None:

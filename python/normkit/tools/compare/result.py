@@ -36,7 +36,7 @@ class Comparison:
             change = f"{patched / stock - 1:+.1%}" if stock else ""
             rows.append([label, _number(stock / unit), _number(patched / unit), change])
         sites = (
-            f"{len(self.report.fused)} sites are fused, and {len(self.report.skipped)} are not (see .report)."
+            f"Sites fused: {len(self.report.fused)}. Skipped, as .report says: {len(self.report.skipped)}."
         )
         heading = f"normkit.compare: times are {method}, and the rest is counted."
         return "\n".join(

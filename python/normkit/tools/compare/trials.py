@@ -1,21 +1,21 @@
 """Runs a user's step again and again, each time from the same state, and in the end puts that state back."""
 
-import random
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normkit.tools.compare.watching import Watcher, tensors_in
-from normkit.tools.compare.without_values import ShapesOnly, is_hollow
+from normkit.tools.compare.dispatcher import Watcher, uncompiled
+from normkit.tools.compare.snapshot import Snapshot, keeping_its_tensors
+from normkit.tools.compare.without_values import ShapesOnly
 
 Gradients = dict[str, Tensor]
 
@@ -25,33 +25,30 @@ class Trial(NamedTuple):
     seconds: float
 
 
-class Trials(ExitStack):
-    """The copies of the parameters are kept on the host, where there is room for them."""
-
+class Trials:
     def __init__(self, model: nn.Module, step: Callable[[nn.Module], Tensor], *, has_values: bool) -> None:
-        super().__init__()
         self.model, self._step, self.has_values = model, step, has_values
         devices = (tensor.device for tensor in _tensors_of(model) if not (tensor.is_cpu or tensor.is_meta))
         self.device = next(devices, torch.device("cpu"))
-        self._resets: dict[object, Callable[[], object]] = {}
+        self._after_each, self._at_the_end = Snapshot(), Snapshot()
         self._earlier_gradients = WeakIdKeyDictionary()
+        self._stepped: list[Optimizer] = []
 
-    def __enter__(self) -> "Trials":
-        self._resets["random"] = partial(random.setstate, random.getstate())
-        self._resets["numpy"] = partial(np.random.set_state, np.random.get_state())
-        self._resets["torch"] = partial(torch.set_rng_state, torch.get_rng_state())
-        if self.device.type != "cpu":
-            module = torch.get_device_module(self.device)
-            self._resets["device"] = partial(
-                module.set_rng_state, module.get_rng_state(self.device), self.device
-            )
-        for tensor in _tensors_of(self.model):
-            self._keep_values(tensor)
-        for tensor in self.model.parameters():
-            self._adopt(tensor)
-        self.callback(self._give_gradients_back)
-        self.enter_context(register_optimizer_step_pre_hook(self._keep_optimizer))
-        return self
+    @contextmanager
+    def warmed_up(self) -> Iterator["Trials"]:
+        """A first step does work that no other does, and shows which tensors and generators the step uses."""
+        try:
+            self._keep_what_is_known()
+            with register_optimizer_step_pre_hook(self._note_optimizer):
+                self.run(_FindingGenerators(self._after_each))
+                # As in a real run, an optimiser makes its state only once.
+                for optimizer in self._stepped:
+                    self._after_each.keep_optimizer_state(optimizer)
+                yield self
+        finally:
+            self._at_the_end.restore()
+            for leaf, gradient in self._earlier_gradients.items():
+                leaf.grad = gradient
 
     def run(
         self, watcher: Watcher | None = None, after_backward: Callable[[Gradients], object] | None = None
@@ -62,9 +59,10 @@ class Trials(ExitStack):
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             nonlocal depth, has_run
             # A reentrant checkpoint runs a backward of its own inside this one.
-            if watcher is not None and not depth:
-                for leaf in _leaves(tensors if isinstance(tensors, list | tuple) else [tensors]):
-                    self._adopt(leaf)
+            if isinstance(watcher, _FindingGenerators) and not depth:
+                self._set_gradients_aside(
+                    _leaves(tensors if isinstance(tensors, list | tuple) else [tensors])
+                )
             depth, has_run = depth + 1, True
             try:
                 stock_backward(tensors, *args, **kwargs)
@@ -77,10 +75,10 @@ class Trials(ExitStack):
         with ExitStack() as stack:
             stack.callback(self._reset)
             for module in self.model.modules():
-                stack.enter_context(_keeping_its_tensors(module))
+                stack.enter_context(keeping_its_tensors(module))
             stack.enter_context(mock.patch.object(torch.autograd, "backward", backward))
-            if watcher is not None:
-                stack.enter_context(_Generators(self._resets) if self.has_values else ShapesOnly())
+            stack.enter_context(uncompiled() if watcher else nullcontext())
+            stack.enter_context(nullcontext() if self.has_values else ShapesOnly())
             self.synchronize()
             start = time.perf_counter()
             with watcher or nullcontext():
@@ -93,89 +91,57 @@ class Trials(ExitStack):
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)
 
+    def _keep_what_is_known(self) -> None:
+        self._after_each.keep_random_state(self.device)
+        for tensor in _tensors_of(self.model):
+            self._after_each.keep_values(tensor)
+        self._set_gradients_aside(list(self.model.parameters()))
+        # The step may use any of these, and none tells anyone when it is used.
+        for found in gc.get_objects():
+            if issubclass(type(found), LRScheduler | torch.amp.GradScaler):
+                self._after_each.keep_state_dict(found)
+            elif issubclass(type(found), Optimizer):
+                for group in getattr(found, "param_groups", ()):
+                    self._after_each.keep_entries(group)
+                    self._set_gradients_aside(group["params"])
+
+    def _note_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in self._stepped:
+            self._stepped.append(optimizer)
+            self._at_the_end.keep_optimizer_state(optimizer)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    self._after_each.keep_values(parameter)
+
+    def _set_gradients_aside(self, leaves: list[Tensor]) -> None:
+        for leaf in leaves:
+            if leaf not in self._earlier_gradients:
+                if leaf.grad is not None:  # It may lie in a bucket of DDP's, which each step fills.
+                    self._at_the_end.keep_values(leaf.grad)
+                self._earlier_gradients[leaf], leaf.grad = leaf.grad, None
+
     def _reset(self) -> None:
-        for reset in reversed(self._resets.values()):
-            reset()
+        self._after_each.restore()
         for leaf in self._earlier_gradients:
             leaf.grad = None
-
-    def _keep_values(self, tensor: Tensor) -> None:
-        if (
-            id(tensor) not in self._resets
-            and not tensor.is_meta
-            and (self.has_values or not is_hollow(tensor))
-        ):
-            values = tensor.detach().to("cpu", copy=True)
-            # Through .data, so that a graph which the user has yet to backpropagate sees no change.
-            self._resets[id(tensor)] = lambda: tensor.data.copy_(values)
-
-    def _keep_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if optimizer in self._resets:
-            return
-        groups = [(group, dict(group)) for group in optimizer.param_groups]
-        state = {parameter: dict(entries) for parameter, entries in optimizer.state.items()}
-        for tensor in tensors_in([optimizer.param_groups, state]):
-            self._keep_values(tensor)
-
-        def reset() -> None:
-            optimizer.state.clear()
-            optimizer.state.update({parameter: dict(entries) for parameter, entries in state.items()})
-            for group, entries in groups:
-                group.update(entries)
-
-        self._resets[optimizer] = reset
-
-    def _adopt(self, leaf: Tensor) -> None:
-        if leaf not in self._earlier_gradients:
-            self._earlier_gradients[leaf], leaf.grad = leaf.grad, None
-
-    def _give_gradients_back(self) -> None:
-        for leaf, gradient in self._earlier_gradients.items():
-            leaf.grad = gradient
+        # Inside the user's own autocast block, the next run would find the weights cast already.
+        torch.clear_autocast_cache()
 
 
-class _Generators(Watcher):
-    """Finds those that the step names itself. The resets run last to first, so the first state seen wins."""
-
-    def __init__(self, resets: dict[object, Callable[[], object]]) -> None:
+class _FindingGenerators(Watcher):
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self._resets = resets
+        self._snapshot = snapshot
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for given in (*args, *kwargs.values()):
             if type(given) is torch.Generator:
-                self._resets[object()] = partial(given.set_state, given.get_state())
+                self._snapshot.keep_generator(given)
         return operator(*args, **kwargs)
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
-
-
-@contextmanager
-def _keeping_its_tensors(module: nn.Module) -> Iterator[None]:
-    """A module that replaces a tensor, such as a rotary table, also notes its new length. Both go back.
-
-    Other attributes stay, since a wrapper that sets itself up in its first call must remember that it has.
-    """
-    attributes, buffers = (
-        dict(vars(module)),
-        dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    )
-    try:
-        yield
-    finally:
-        now = vars(module) | dict(module.named_buffers(recurse=False, remove_duplicate=False))
-        before = attributes | buffers
-        replaced = [
-            name for name, value in now.items() if isinstance(value, Tensor) and before.get(name) is not value
-        ]
-        for name in replaced:
-            if name in before or name not in vars(module):
-                setattr(module, name, before.get(name))
-            else:
-                delattr(module, name)
-        vars(module).update(attributes if replaced else {"training": attributes["training"]})
 
 
 def _checked(loss: object) -> Tensor:

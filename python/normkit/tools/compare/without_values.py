@@ -7,6 +7,7 @@ reserved, and reads as zeros. What a step makes without any hollow tensor, such 
 
 import gc
 import mmap
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,10 @@ import torch
 from torch import Tensor
 
 from normkit.patching.operands import is_ordinary
-from normkit.tools.compare.watching import (
+from normkit.tools.compare.dispatcher import (
     Watcher,
     is_view,
+    name_of,
     npu_gradients_on_cpu,
     swap_contents,
     tensors_in,
@@ -33,6 +35,8 @@ _MAP_NORESERVE = 0x4000
 _MOST_INDICES = 1 << 24
 
 _hollow: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_made_up: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""Indices and masks that had no values, and what is computed from them."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,14 @@ class Layout:
         memory = torch.empty(self.span(), dtype=self.dtype, device="meta")
         return memory.as_strided(self.shape, self.strides, self.offset)
 
-    def on_cpu(self, index: int = 0) -> Tensor:
-        """Hollow, unless it holds indices: a model may branch on those, so each is ``index``."""
+    def on_cpu(self, fill: int = 0) -> Tensor:
+        """Hollow, unless it holds indices: a model may branch on those, so each is ``fill``."""
         is_index = (
             not (self.dtype.is_floating_point or self.dtype.is_complex) and self.span() <= _MOST_INDICES
         )
         if is_index or not self.span():
-            memory = torch.full((self.span(),), index, dtype=self.dtype, device="cpu").untyped_storage()
+            memory = torch.full((self.span(),), fill, dtype=self.dtype, device="cpu").untyped_storage()
+            _made_up.add(memory)
         else:
             pages = mmap.mmap(-1, self.span() * self.dtype.itemsize, mmap.MAP_PRIVATE | _MAP_NORESERVE)
             memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
@@ -92,6 +97,7 @@ def without_values() -> Iterator[None]:
         make_autocast(self, "cpu", *args, **kwargs)
 
     try:
+        torch.clear_autocast_cache()
         for tensor in [tensor for tensor in _live_tensors() if tensor.is_meta]:
             twin = _off_meta(tensor).requires_grad_(tensor.requires_grad)
             swap_contents(tensor, twin)
@@ -127,12 +133,19 @@ class ShapesOnly(Watcher):
         asks_for_meta, reads_hollow = str(device) == "meta", any(map(is_hollow, given))
         on_cpu = kwargs | {"device": "cpu"} if asks_for_meta else kwargs
         if is_view(operator) or not (reads_hollow or asks_for_meta):
-            return operator(*args, **on_cpu)
-        call = (operator, described(args), described(kwargs))
+            results = operator(*args, **on_cpu)
+            if any(tensor.untyped_storage() in _made_up for tensor in given):
+                _made_up.update(tensor.untyped_storage() for tensor in tensors_in(results))
+                if torch.Tag.data_dependent_output in operator.tags or name_of(operator) == "nonzero":
+                    _warn_of_made_up_values()
+            return results
+        call = (operator, _described(args), _described(kwargs))
         if call not in self._known:
             self._known[call] = _shapes(operator, args, kwargs | ({"device": "meta"} if device else {}))
         if (shapes := self._known[call]) is None:
             results = operator(*args, **on_cpu)
+            if tensors_in(results) and any(tensor.untyped_storage() in _made_up for tensor in given):
+                _warn_of_made_up_values()
             return tree_map_only(
                 Tensor, lambda t: Layout.of(t).on_cpu() if t.is_floating_point() else t, results
             )
@@ -149,9 +162,18 @@ class _Operand:
     place: int
 
 
+def _warn_of_made_up_values() -> None:
+    warnings.warn(
+        "normkit.compare: the step branches on a mask or an index that has no values on the meta device, so "
+        "its figures may be those of another step. Make masks, positions and the like on the CPU",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
 def _off_meta(tensor: Tensor) -> Tensor:
     """With ones, a mask hides no token."""
-    return Layout.of(tensor).on_cpu(index=1) if tensor.is_meta else tensor
+    return Layout.of(tensor).on_cpu(fill=1) if tensor.is_meta else tensor
 
 
 def _shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -165,8 +187,8 @@ def _shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return [tree_map_only(Tensor, lambda tensor: operands.get(id(tensor)) or Layout.of(tensor), results)]
 
 
-def described(value: Any) -> Any:
+def _described(value: Any) -> Any:
     """An argument as a key. 1, 1.0 and True give results of different dtypes."""
     if isinstance(value, list | tuple | dict):
-        return tuple(map(described, value.items() if isinstance(value, dict) else value))
+        return tuple(map(_described, value.items() if isinstance(value, dict) else value))
     return Layout.of(value) if isinstance(value, Tensor) else (type(value), value)

@@ -1,22 +1,23 @@
-"""Sees each operator that a step runs. Hooks on modules would cut the patched graphs, and this does not.
-
-The private names of PyTorch's that only `compare` needs are here, so that no training job depends on them.
-"""
+"""What `compare` needs of PyTorch's dispatcher. No training job depends on these private names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from normkit import _torch_internals
 from normkit.patching.operands import is_ordinary
 
 
 class Watcher(TorchDispatchMode):
+    """Sees each operator of a step. Hooks on modules would cut the patched graphs, and this does not."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -73,4 +74,15 @@ def npu_gradients_on_cpu() -> Iterator[None]:
             if name.startswith("npu::"):
                 operator = torch._library.utils.lookup_op(name)
                 library.impl(operator, partial(as_on_npu, operator), "AutogradCPU", with_keyset=True)
+        yield
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Under a watcher, the user's ``torch.compile`` would give its code up for good. patch still traces."""
+    is_off = _torch_internals.is_dynamo_off()
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(_torch_internals, "is_dynamo_off", return_value=is_off),
+    ):
         yield
