@@ -13,7 +13,7 @@ def row_mean(values: Tensor) -> Tensor:
     width = values.shape[-1]
     if width > 16384:
         # PyTorch would share so wide a row among its threads if it came alone, and sum it in another order.
-        values = torch.stack([part.sum(-1) for part in values.split(16384, -1)], -1)
+        values = torch.stack([part.sum(-1) for part in torch.split(values, 16384, -1)], -1)
     return values.sum(-1, keepdim=True) / max(width, 1)
 
 
