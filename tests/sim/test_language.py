@@ -60,7 +60,6 @@ RULES = [
     ),
     ("Cast bfloat16_t to float", "Add(tb, tb, tb, 8);", "Duplicate(tb, b, 8);"),
     ("no matching function", "Muls(t, t, 2.0, 8);", "Muls(t, t, 2.0F, 8);"),
-    ("casts only between", "Cast(tb, tb, RoundMode::CAST_NONE, 8);", "Cast(t, tb, RoundMode::CAST_NONE, 8);"),
     (
         "vector cores only",
         "KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);",
@@ -111,6 +110,20 @@ def test_headers_templates_and_recursion_are_seen(tmp_path):
     assert re.search(r"inner.h:1:.*custom-unsigned-float", report)
     assert re.search(r"kernel.cpp:1:.*cfloat not allowed", report)
     assert re.search(r"kernel.cpp:4:.*misc-no-recursion", report)
+
+
+def test_a_cast_that_the_simulator_lacks_is_a_compile_error_only_if_the_kernel_calls_it(tmp_path):
+    source = tmp_path / "kernel.cpp"
+    source.write_text("""
+        #include "kernel_operator.h"
+        using namespace AscendC;
+        __aicore__ inline void Quantise() {
+            Cast(LocalTensor<int8_t>(), LocalTensor<half>(), RoundMode::CAST_TRUNC, 8);
+        }
+        extern "C" __global__ __aicore__ void Kernel() { BODY; }""")
+    KernelFile(source, ["-DBODY="])
+    with pytest.raises(ValueError, match=r"(?s)does not compile.*kernel.cpp:5.*casts only between"):
+        KernelFile(source, ["-DBODY=Quantise()"])
 
 
 def test_a_kernel_file_says_what_is_wrong_with_it(tmp_path, machine):

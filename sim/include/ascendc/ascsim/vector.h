@@ -146,11 +146,16 @@ constexpr void RequireMovable() {
     static_assert(sizeof(T) == 2 || sizeof(T) == 4, "this instruction takes 16-bit and 32-bit types");
 }
 
+// Unlike a static_assert, this spares the helpers in a shared header that the kernel never calls.
+[[gnu::error("the simulator casts only between float and half, bfloat16_t or int32_t")]] void
+RefuseConversion();
+
 template <typename To, typename From>
-constexpr void RequireConversion() {
-    static_assert(kIsOneOf<float, To, From> && kIsOneOf<To, float, half, bfloat16_t, int32_t> &&
-                      kIsOneOf<From, float, half, bfloat16_t, int32_t>,
-                  "the simulator casts only between float and half, bfloat16_t or int32_t");
+inline void RequireConversion() {
+    if constexpr (!kIsOneOf<float, To, From> || !kIsOneOf<To, float, half, bfloat16_t, int32_t> ||
+                  !kIsOneOf<From, float, half, bfloat16_t, int32_t>) {
+        RefuseConversion();
+    }
 }
 
 template <typename T, typename U>
