@@ -22,13 +22,14 @@ public:
           steps_(steps),
           tiling_(steps.tiling),
           lanes_(tile.Rows() * tile.pitch),
+          rowPitch_(std::max(tile.pitch, tile.keptPitch)),
           sharedLanes_(problem.sharesRuns ? tile.outer * tile.pitch : lanes_),
           tableRows_(problem.rotation ? TableRows() : 0) {}
 
     // `slack` floats are left out before the rings, and as many after them.
     uint64_t Fill(ColumnSumPlan& sums, int64_t slack) {
         const bool multiplies = steps_.backward && steps_.normalises;
-        tiling_.values = Floats(lanes_, BankHalf::kLow);
+        tiling_.values = Floats(tile_.Rows() * rowPitch_, BankHalf::kLow);
         tiling_.product =
             Floats(multiplies || problem_.rotation || problem_.activation ? lanes_ : 0, BankHalf::kLow);
         // A forward that only squares into the spare tile is better off with that tile keeping the rings out
@@ -72,7 +73,7 @@ public:
         if (spareComesEarly) {
             PlaceScratch();
         } else {
-            tiling_.spare = Floats(lanes_, BankHalf::kHigh);
+            tiling_.spare = Floats(tile_.Rows() * rowPitch_, BankHalf::kHigh);
         }
         PlaceShares();
         return tableRows_ * tiling_.rotation.entryPitch > kMaxInstructionLanes ? UINT64_MAX : ub_.Bytes();
@@ -122,7 +123,7 @@ private:
                 std::any_of(fold + 1, end, [fold](const Fold& later) { return later.role == fold->role; });
             if (!isReadAgain && !LandsInFactor(*fold)) {
                 tiling_.arrays[fold->role].staging = BufferAt(landed);
-                landed += Padded(tile_.pitch) * BytesOf(tiling_.arrays[fold->role].type);
+                landed += Padded(rowPitch_) * BytesOf(tiling_.arrays[fold->role].type);
             }
         }
         tiling_.rowValues.table = tile_.tableLanes > 0 ? 0 : kNoBuffer;
@@ -175,7 +176,9 @@ private:
         for (size_t stream = 0; stream < ring.count; ++stream) {
             const Role role = ring.roles[stream];
             int64_t lanes = (kSharedRoles >> role & 1U) != 0 ? sharedLanes_ : lanes_;
-            if (role == kCos || role == kSin) {
+            if (role == kGradX) {
+                lanes = tile_.Rows() * rowPitch_;
+            } else if (role == kCos || role == kSin) {
                 lanes = tableRows_ * tiling_.rotation.entryPitch;
             } else if (role == kGate && tiling_.gatePerRow) {
                 lanes = tile_.Rows() * kShortPitchStep;
@@ -201,12 +204,14 @@ private:
             steps_.backward && !steps_.gathersTable[1] && plan.turned / 2 % (2 * kRepeatFloats) != 0;
         plan.tables[1] =
             Floats(tableRows_ * plan.tablePitch, readsSinCrosswise ? BankHalf::kHigh : BankHalf::kLow);
-        plan.signCopies = static_cast<uint8_t>(
-            std::min(std::max(tableRows_, tile_.pitch / plan.tablePitch), kMostSmallCopies));
+        // The forward also swaps and signs a weight, head by head.
+        const int64_t signedRows = std::max(tableRows_, steps_.backward ? 1 : tile_.pitch / plan.tablePitch);
+        plan.signCopies = static_cast<uint8_t>(std::min(signedRows, kMostSmallCopies));
         plan.signs = Floats(plan.signCopies * int64_t{plan.tablePitch}, BankHalf::kHigh);
-        plan.entries = Floats(steps_.gathersTable[1] ? tableRows_ * plan.entryPitch : 0);
+        const bool widens = tiling_.arrays[kSin].type != ElementType::kFloat32;
+        plan.entries = Floats(steps_.gathersTable[1] && widens ? tableRows_ * plan.entryPitch : 0);
         // One Gather can take several rows if no lane lies between them.
-        const bool gathersMany = tableRows_ > 1 || plan.acrossHeads || plan.pairing == Pairing::kGatherPairs;
+        const bool gathersMany = signedRows > 1 || plan.pairing == Pairing::kGatherPairs;
         plan.gatherRows =
             gathersMany && plan.turned == plan.tablePitch && plan.turned <= 256 ? kGatherRows : 1;
         const int64_t offsets = plan.gatherRows * channels;
@@ -222,7 +227,7 @@ private:
         sums.copies = static_cast<uint32_t>(tile_.sumCopies);
         for (size_t sum = 0; sum < kColumnSums; ++sum) {
             if (low == (sum == kSumOfGateTerm)) {
-                sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * tile_.pitch : 0, half);
+                sums.buffers[sum] = Floats(steps_.sums[sum] ? tile_.sumCopies * rowPitch_ : 0, half);
             }
         }
         const int64_t copies =
@@ -232,7 +237,7 @@ private:
         for (size_t factor = 0; factor < kFactors; ++factor) {
             if (low == (factor >= kSwappedMultiplier)) {
                 tiling_.factors.buffers[factor] =
-                    Floats(steps_.factors[factor] ? copies * tile_.pitch : 0, half);
+                    Floats(steps_.factors[factor] ? copies * rowPitch_ : 0, half);
             }
         }
     }
@@ -242,6 +247,7 @@ private:
     RowSteps& steps_;
     RowTiling& tiling_;
     int64_t lanes_;
+    int64_t rowPitch_;  // of what lasts until a row is finished
     int64_t sharedLanes_;
     int64_t tableRows_;
     UbAllocator ub_;

@@ -10,8 +10,8 @@ namespace nk {
 namespace {
 
 // With one staging slot a core's copies pause while it converts a tile.
-constexpr double kSingleSlotSlowdown = 1.04;
-constexpr double kScalarCyclesPerTile = 400;
+constexpr double kSingleSlotSlowdown = 1.03;
+constexpr double kScalarCyclesPerTile = 800;
 
 // Whole blocks of per-row statistics, within an instruction's repeat count.
 constexpr int64_t kMaxTileRows = int64_t{kMaxRepeats} / kBlockFloats * kBlockFloats;
@@ -62,6 +62,11 @@ public:
         : geometry_(geometry), costs_(costs), bytesNeeded_(bytesNeeded), chip_(chip), grain_(Grain()) {}
 
     Candidate Best() const {
+        if (geometry_.keepsRows) {
+            Split split = Slices(1);
+            split.sliced = false;
+            return WithBestParts(split);
+        }
         const Candidate whole =
             geometry_.mayBeWhole ? WithBestParts(Split{1, 1, geometry_.width, 1, 1, geometry_.alwaysSliced})
                                  : Candidate{};
@@ -209,6 +214,9 @@ private:
 
     // The most rows that one tile could take.
     int64_t Span(const Split& split) const {
+        if (geometry_.keepsRows) {
+            return 1;
+        }
         return grain_ > 1 ? UnitRows(split) : std::min(UnitRows(split), geometry_.innerRows);
     }
 
@@ -246,6 +254,7 @@ private:
         tile.tableLanes =
             split.teamCores > 1 && geometry_.hasStatistics ? split.teamCores * tile.bandLanes : 0;
         tile.sliced = split.sliced;
+        tile.keptPitch = geometry_.keepsRows ? geometry_.pitch : 0;
         return tile;
     }
 
@@ -253,7 +262,8 @@ private:
     int64_t BandRows(const Split& split, int64_t tileRows) const {
         const int64_t step = std::max(tileRows, grain_);
         constexpr int64_t kLongestBand = int64_t{1} << 30;
-        int64_t rows = std::clamp(kTilesPerBand * tileRows, kLeastBandRows, kMostBandRows);
+        const int64_t least = split.slices > 1 ? kLeastSlicedBandRows : kLeastBandRows;
+        int64_t rows = std::clamp(kTilesPerBand * tileRows, least, kMostBandRows);
         if (split.teamCores > 1 || !geometry_.hasStatistics) {
             rows = kLongestBand;
         } else if (split.sliced) {
@@ -324,8 +334,7 @@ private:
                             instructions * kInstructionCycles;
         work.scalarCycles = instructions * kCallCycles + work.tiles * kScalarCyclesPerTile;
         work.coreBytes = rows * Real(split.sliceWidth) * (costs_.elementBytes + rereadBytes);
-        work.memoryBytes =
-            (tile.slots == 1 ? kSingleSlotSlowdown : 1) * elements * costs_.elementBytes + sumBytes;
+        work.memoryBytes = elements * costs_.elementBytes + sumBytes;
         // Once some cores have run out of units, the others may be too few to keep the memory busy.
         const int64_t units = geometry_.groups * split.parts;
         work.memoryBytes *= (1 + Real(RoundUp64(units, Teams(split))) / Real(units)) / 2;
@@ -340,7 +349,7 @@ private:
             const double tableBytes = Real(kMomentArrays * tile.tableLanes) * sizeof(float);
             work.serialCycles += kSyncAllCycles + kCopyLatency + tableBytes / kCoreBytesPerCycle;
         }
-        return EstimateCycles(work, chip_);
+        return EstimateCycles(work, chip_) * (tile.slots == 1 ? kSingleSlotSlowdown : 1);
     }
 
     int64_t TilesOf(int64_t rows, const TileShape& tile) const {
@@ -357,7 +366,7 @@ private:
     }
 
     int64_t Pitch(const Split& split) const {
-        return split.sliced ? PitchFor(split.sliceWidth) : geometry_.pitch;
+        return split.sliced || split.slices > 1 ? PitchFor(split.sliceWidth) : geometry_.pitch;
     }
     int64_t Grains() const { return geometry_.groupRows / grain_; }
     int64_t UnitRows(const Split& split) const { return CeilDiv64(Grains(), split.parts) * grain_; }

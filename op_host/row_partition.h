@@ -18,6 +18,7 @@ struct RowGeometry {
     int64_t pitch;       // of whole rows in a tile
     int64_t sliceWidth;  // if rows are sliced. Without statistics it is only the most
     bool mayBeWhole;
+    bool keepsRows;
     bool sharesRuns;  // so none is split between units or bands
     bool stacksRuns;  // a tile may hold several runs
     bool alwaysSliced;
@@ -37,12 +38,15 @@ struct TileShape {
     int64_t levels;      // of the stack in which a core merges its slices' totals
     int64_t tableLanes;  // of each array that the cores of a team exchange
     bool sliced;
+    int64_t keptPitch = 0;  // of a kept row, whose slices `pitch` is for
 
     int64_t Rows() const { return inner * outer; }
 };
 
-// A tile of one row never has a longer band, unless a team shares its rows.
+// A tile of one row never has a longer band, unless a team shares its rows. Rows of several slices leave
+// little room, and need few to a band.
 constexpr int64_t kLeastBandRows = 256;
+constexpr int64_t kLeastSlicedBandRows = 64;
 
 // A sketch of a kernel's steps, for one tile. It only ranks plans; no figure is ever reported from it.
 struct KernelCosts {

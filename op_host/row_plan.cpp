@@ -1,5 +1,6 @@
 // A row operator's whole plan: its steps, how its rows are dealt out, and its workspace.
 #include <algorithm>
+#include <numeric>
 
 #include "row_steps.h"
 
@@ -23,10 +24,15 @@ private:
 
 // Whether a tile of one row fits, whole or as a slice of `columns`.
 bool RowFits(const RowProblem& problem, bool backward, int64_t columns, const Chip& chip) {
-    const bool sliced = columns < problem.width;
-    const int64_t levels = sliced ? 5 : 1;  // a row of more slices has shorter bands
-    const int64_t lanes = problem.laps > 1 ? kMaxLaps * kBlockFloats : kLeastBandRows;
-    const TileShape row{1, 1, PitchFor(columns), 1, 1, 1, kLeastBandRows, lanes, levels, 0, sliced};
+    const bool isWhole = columns == problem.width;
+    const bool hasLaps = problem.laps > 1 && problem.width <= kWidestSharedRow;
+    const int64_t band = isWhole ? kLeastBandRows : kLeastSlicedBandRows;
+    TileShape row{1, 1,    PitchFor(columns), 1, 1, 1, band, hasLaps ? kMaxLaps * kBlockFloats : band, 1,
+                  0, false};
+    row.sliced = !isWhole && !problem.keepsRows;
+    // A row of more slices than these levels take has shorter bands, to stay in the cache.
+    row.levels = isWhole ? 1 : hasLaps ? 5 : 8;
+    row.keptPitch = problem.keepsRows ? PitchFor(problem.width) : 0;
     RowSteps steps = ChooseSteps(problem, backward);
     ColumnSumPlan sums{};
     return LayOut(problem, row, steps, sums) <= chip.unifiedBufferBytes;
@@ -54,10 +60,18 @@ int64_t SharableCount(int64_t slices) {
     return slices <= 8 ? slices : count;
 }
 
+// The widest slices that fit, in whole steps.
+int64_t WidestSlice(const RowProblem& problem, bool backward, int64_t step, int64_t most, const Chip& chip) {
+    return step * LargestFitting(std::min(most, problem.width) / step, [&](int64_t steps) {
+               return RowFits(problem, backward, steps * step, chip);
+           });
+}
+
 // The width of a row's slices, or 0 if it is whole. That sets the order of its sums, so it follows from the
-// row's width and its operands' types alone.
-int64_t SliceWidth(RowProblem problem, bool backward, const Chip& chip) {
+// row's width and its operands' types alone. So does whether the row is kept, which this notes.
+int64_t SliceWidth(RowProblem& given, bool backward, const Chip& chip) {
     constexpr int64_t kWidestSummedSlice = 6144;  // wider ones would leave a team few to share
+    RowProblem problem = given;
     int64_t step = kCopyStep;
     int64_t widest = kMaxInstructionLanes;
     if (problem.rotation && problem.rotation->acrossHeads) {
@@ -72,13 +86,20 @@ int64_t SliceWidth(RowProblem problem, bool backward, const Chip& chip) {
     }
     problem.holdsAll = false;
     problem = InHeaviestBatch(problem);
-    const bool sums = problem.Has(kSpread);
-    const int64_t most =
-        LargestFitting(std::min({widest, sums ? kWidestSummedSlice : widest, problem.width}) / step,
-                       [&](int64_t steps) { return RowFits(problem, backward, steps * step, chip); });
-    const int64_t all = CeilDiv64(problem.width, step);
-    const int64_t slices = CeilDiv64(all, most);
-    return step * (sums ? CeilDiv64(all, SharableCount(slices)) : most);
+    if (!problem.Has(kSpread)) {
+        return WidestSlice(problem, backward, step, widest, chip);
+    }
+    // A gate or a rotation is too much work to do twice, unless keeping the row leaves only narrow slices.
+    problem.keepsRows = backward && (problem.activation || problem.rotation) && problem.width <= widest;
+    const int64_t keptStep = std::lcm<int64_t>(step, kRepeatFloats);
+    int64_t most = problem.keepsRows ? WidestSlice(problem, backward, keptStep, widest, chip) : 0;
+    given.keepsRows = problem.keepsRows = most >= kNeverSlicedWidth;
+    step = problem.keepsRows ? keptStep : step;
+    most = problem.keepsRows
+               ? most
+               : WidestSlice(problem, backward, step, std::min(widest, kWidestSummedSlice), chip);
+    const int64_t slices = CeilDiv64(problem.width, most);
+    return RoundUp64(CeilDiv64(problem.width, SharableCount(slices)), step);
 }
 
 // Settles the problem's axes and shares, and returns SliceWidth().
@@ -110,10 +131,11 @@ RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps, int64_t
     geometry.sharesRuns = problem.sharesRuns;
     geometry.width = problem.width;
     geometry.pitch = steps.pitch;
-    geometry.stacksRuns = !problem.rotation || !problem.rotation->acrossHeads;
+    geometry.stacksRuns = !problem.keepsRows && !(problem.rotation && problem.rotation->acrossHeads);
     geometry.hasStatistics = steps.normalises;
     // A gated residual or a gate alone is compiled only with slices, which cost it nothing.
     geometry.alwaysSliced = !steps.normalises && !problem.rotation;
+    geometry.keepsRows = problem.keepsRows;
     geometry.mayBeWhole = sliceWidth == 0;
     geometry.sliceWidth = sliceWidth > 0 ? sliceWidth : kNeverSlicedWidth;
     return geometry;
@@ -155,7 +177,7 @@ Plan<RowGradTiling> MakePlan(RowProblem& problem, const Chip& chip, bool backwar
         std::copy(problem.sizes.begin(), problem.sizes.end(), cut.sizes);
         rows.totalBytes = static_cast<uint32_t>(
             LayOut(problem, tile, steps, sums, chip.unifiedBufferBytes - bytesFor(tile)));
-        steps.key |= tile.sliced ? kKeySliced : 0;
+        steps.key |= (tile.sliced ? kKeySliced : 0) | (problem.keepsRows ? kKeyKeptRows : 0);
 
         // The teams exchange their row values at its start.
         workspace.Take(rows.rowValues.arrays * tile.tableLanes * cut.teams * kFloatBytes);

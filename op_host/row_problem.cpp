@@ -15,7 +15,6 @@ constexpr int64_t kLeastHeldElements = 65536;
 constexpr int64_t kLeastRunsPerCore = 4;  // a run is never split between cores
 constexpr int64_t kPreferredLaps = 32;
 constexpr int64_t kLeastLapElements = 1024;  // of a tile, which cannot span laps
-constexpr int64_t kWidestSharedRow = 32768;  // wider ones need the room for the totals of their slices
 
 }  // namespace
 

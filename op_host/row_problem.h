@@ -15,8 +15,9 @@ namespace nk {
 // Sums across slices are added one after another, and at this width their error nears 1e-5.
 constexpr int64_t kMaxRowWidth = int64_t{1} << 26;
 
-// A band keeps a block of statistics for each lap.
+// A band keeps a block of statistics for each lap, and wider rows need that room for their slices' totals.
 constexpr int64_t kMaxLaps = 64;
+constexpr int64_t kWidestSharedRow = 32768;
 
 constexpr std::array<Role, 6> kModulationRoles{kGate, kScale, kShift, kGradGate, kGradScale, kGradShift};
 
@@ -76,6 +77,7 @@ public:
     Halves halves = Halves::kNone;
     int64_t laps = 1;  // along the axis before the last, whose size is then 1
     bool sharesRuns = false;
+    bool keepsRows = false;
     bool holdsAll = false;  // even in groups of one row
     int64_t period = 0;     // of a weight and bias that repeat along the row
     float epsilon = 0;

@@ -26,5 +26,7 @@ extern "C" __global__ __aicore__ void nk_gated_norm_grad(GM_ADDR grad, GM_ADDR x
         nk::RunBackward<33>(plan, operands, ub);
     } else if (TILING_KEY_IS(49)) {
         nk::RunBackward<49>(plan, operands, ub);
+    } else if (TILING_KEY_IS(96)) {
+        nk::RunBackward<96>(plan, operands, ub);
     }
 }

@@ -29,5 +29,7 @@ extern "C" __global__ __aicore__ void nk_norm_rope_grad(GM_ADDR grad, GM_ADDR co
         nk::RunBackward<9>(plan, operands, ub);
     } else if (TILING_KEY_IS(24)) {
         nk::RunBackward<24>(plan, operands, ub);
+    } else if (TILING_KEY_IS(72)) {
+        nk::RunBackward<72>(plan, operands, ub);
     }
 }

@@ -80,7 +80,7 @@ def check_partition(tiling, rows, width):
     assert tiling.block_dim == cut.teams * cut.teamCores
     assert cut.slices == math.ceil(width / cut.sliceWidth)
     assert cut.teamCores == math.ceil(cut.slices / cut.slicesPerCore)
-    assert tiling.key % 2 == 1 or cut.slices == 1
+    assert tiling.key % 2 == 1 or tiling.key >= 64 or cut.slices == 1
     assert 1 <= cut.tileInner * cut.tileOuter <= min(cut.bandRows, 255)
     assert cut.tileOuter == 1 or cut.tileInner == cut.grain == cut.sizes[-1]
     assert cut.bandRows % cut.grain == 0

@@ -66,6 +66,13 @@ public:
     template <Op kOp>
     __aicore__ inline void Broadcast(const Floats& data, const Floats& values, const Tile& tile,
                                      uint32_t at = 0) const {
+        Broadcast<kOp>(data, data, values, tile, at);
+    }
+
+    // The same, into dst.
+    template <Op kOp>
+    __aicore__ inline void Broadcast(const Floats& dst, const Floats& data, const Floats& values,
+                                     const Tile& tile, uint32_t at) const {
         const Window window = WindowAround(at, tile.rows);
         // A row of two repeats is taken as two rows. In place, a stride of two repeats would read the bank
         // that it has just written.
@@ -86,20 +93,19 @@ public:
             uint32_t column = 0;
             do {
                 const uint64_t mask = Smaller(pitch - column, kRepeatFloats);
-                Issue<kOp>(data[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows * halves),
+                Issue<kOp>(dst[column], data[column], blocks, mask, static_cast<uint8_t>(tile.rows * halves),
                            downRows);
             } while ((column += kRepeatFloats) < pitch);
         } else if (SpreadsRowValues(tile.rows, stripes)) {
             SpreadOverStripes(blocks, tile.rows, stripes);
-            Issue<kOp>(data, data, results_[0], uint64_t{kRepeatFloats},
+            Issue<kOp>(dst, data, results_[0], uint64_t{kRepeatFloats},
                        static_cast<uint8_t>(tile.rows * stripes),
                        AscendC::BinaryRepeatParams(1, 1, 0, kBlockFloats, kBlockFloats, 1));
         } else {
             const AscendC::BinaryRepeatParams alongRow(1, 1, 0, kBlockFloats, kBlockFloats, 0);
             for (uint32_t row = 0; row < tile.rows; ++row) {
-                const Floats lanes = data[row * tile.pitch];
-                Issue<kOp>(lanes, lanes, blocks[row * kBlockFloats], uint64_t{kRepeatFloats},
-                           static_cast<uint8_t>(stripes), alongRow);
+                Issue<kOp>(dst[row * tile.pitch], data[row * tile.pitch], blocks[row * kBlockFloats],
+                           uint64_t{kRepeatFloats}, static_cast<uint8_t>(stripes), alongRow);
             }
         }
         AscendC::PipeBarrier<PIPE_V>();

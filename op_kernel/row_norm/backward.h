@@ -59,10 +59,14 @@ public:
 
     __aicore__ inline void Fetch(const Visit& now, bool inHand, const Visit& next, bool goesOn) const {
         const bool late = Key::Load::kReadsLateInBackward & inHand & Key::Finishes(now);
-        bench_.Fetch<Key::kShares>(now, late, next, goesOn, load_, store_);
+        bench_.Fetch<Key::kShares>(now, late, SliceOf(next), goesOn, load_, store_);
     }
 
-    __aicore__ inline void Unpack(const Visit& visit) const {
+    __aicore__ inline void Unpack(const Visit& given) const {
+        const Visit& visit = SliceOf(given);
+        if constexpr (Key::kKeepsRows) {
+            bench_.MoveTo(visit.column);
+        }
         bench_.earlyIn.Acquire();
         bench_.earlyIn.Unpack(visit.tile);
         store_.UnpackGrad(visit);
@@ -72,7 +76,8 @@ public:
         bench_.earlyIn.Release();
     }
 
-    __aicore__ inline void Work(const Visit& visit) const {
+    __aicore__ inline void Work(const Visit& given) const {
+        const Visit& visit = SliceOf(given);
         // The finish pass gives the gradient of what was normalised, which nothing may need.
         const bool projects = bench_.tiling.partition.lastPass == kFinishPass;
         if constexpr (Key::kGates) {
@@ -92,8 +97,19 @@ public:
 
     __aicore__ inline void MergeSlice(const Visit& visit, uint32_t merges, bool last) const {
         if constexpr (Key::kNormalises) {
-            if (bench_.tiling.partition.lastPass == kFinishPass) {
-                norm_.MergeSlice(visit, merges, last);
+            if constexpr (Key::kKeepsRows) {
+                bench_.MoveTo(0);
+            }
+            if (bench_.tiling.partition.lastPass != kFinishPass) {
+                return;
+            }
+            norm_.MergeSlice(visit, merges, last);
+            if (Key::kKeepsRows && last) {
+                for (uint32_t sum = 0; sum < norm_.RowSums(); ++sum) {
+                    norm_.Announce(sum);
+                }
+                norm_.Project(visit);
+                load_.Backward(visit, sums_);
             }
         }
     }
@@ -101,6 +117,24 @@ public:
     __aicore__ inline void StoreBand(const Visit& /*visit*/) const {}
 
 private:
+    // The visit itself, unless its row is kept.
+    __aicore__ inline typename Either<Key::kKeepsRows, Visit, const Visit&>::Type SliceOf(
+        const Visit& visit) const {
+        if constexpr (Key::kKeepsRows) {
+            const uint32_t width = bench_.tiling.partition.sliceWidth;
+            Visit slice = visit;
+            slice.column = visit.slice * width;
+            slice.tile.offset += slice.column;
+            slice.tile.columns = Smaller(width, visit.tile.columns - slice.column);
+            slice.tile.pitch = PitchFor(slice.tile.columns);
+            slice.shared = slice.tile;
+            slice.opensShare = !Key::kRotates | (visit.slice == 0) | bench_.tiling.rotation.tablePerHead;
+            return slice;
+        } else {
+            return visit;
+        }
+    }
+
     __aicore__ inline void ThroughNorm(const Visit& visit, bool projects) const {
         const Tile& tile = visit.tile;
         const bool measures = Key::Measures(visit);
@@ -121,8 +155,8 @@ private:
         for (uint32_t sum = kOfProduct; sum <= kOfGrad; ++sum) {
             const bool ofGrad = sum == kOfGrad;
             const bool needed = sum < norm_.RowSums();
-            const Floats terms = bench_.At(Choose(ofGrad, bench_.tiling.values, bench_.tiling.product));
-            if (ofGrad & !needed & !finishes) {
+            const Floats terms = bench_.At(Choose(ofGrad, bench_.values, bench_.tiling.product));
+            if (ofGrad & !needed & !finishes & !Key::kKeepsRows) {
                 break;
             }
             if (ofGrad | measures) {
@@ -156,7 +190,7 @@ __aicore__ inline void RunBackward(const RowGradTiling& tiling, Operands& operan
     {
         Workbench bench(tiling.rows, operands, ub);
         RowBackward<kKey> kernel(bench, tiling.columnSums);
-        RowSchedule<Steps<kKey>::kSliced, Steps<kKey>::kShares>(tiling.rows.partition).Run(kernel);
+        RowSchedule<Steps<kKey>>(tiling.rows.partition).Run(kernel);
     }
     if (tiling.gradients.jobCount > 0) {
         // This also drains the core's own pipes, so the Unified Buffer is free for another layout.

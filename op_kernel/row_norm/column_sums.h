@@ -58,7 +58,7 @@ private:
     }
 
     __aicore__ inline ColumnVector Vector(uint32_t sum) const {
-        return ColumnVector(bench_.At(plan_.buffers[sum]), plan_.copies);
+        return ColumnVector(bench_.AtColumn(plan_.buffers[sum]), plan_.copies);
     }
 
     __aicore__ inline GlobalArray Partials(uint32_t sum) const {

@@ -120,7 +120,7 @@ __aicore__ inline void RunForward(const RowTiling& tiling, Operands& operands, c
     }
     Workbench bench(tiling, operands, ub);
     RowForward<kKey> kernel(bench);
-    RowSchedule<Steps<kKey>::kSliced, Steps<kKey>::kShares>(tiling.partition).Run(kernel);
+    RowSchedule<Steps<kKey>>(tiling.partition).Run(kernel);
 }
 
 }  // namespace nk

@@ -15,6 +15,7 @@ constexpr uint32_t kKeyResidual = 4;
 constexpr uint32_t kKeyRotation = 8;
 constexpr uint32_t kKeyNoNorm = 16;
 constexpr uint32_t kKeyGating = 32;
+constexpr uint32_t kKeyKeptRows = 64;
 
 // What an operand is to the kernel. kGradX is the gradient of kX, and so on; kGrad is that of the result.
 enum Role : uint8_t {
@@ -78,6 +79,9 @@ enum Pass : uint8_t { kMeasurePass, kFinishPass };
 //
 // A row too wide for a tile is cut into slices. A team then has `teamCores` cores, each with a run of slices.
 // Where that is more than one they meet at a SyncAll, so the team has one unit of one band.
+//
+// A backward may keep a sliced row instead, if the two float32 tiles that it ends with fit at full width. It
+// then takes the slices of one row in turn, and finishes the whole row without reading it again.
 //
 // A share is the rows that use one row of each streamed scale, shift, gate or table. The schedule takes them
 // one after another, so such a row is read once and its gradient is summed on the core. A share is one row,

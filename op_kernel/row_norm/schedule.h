@@ -36,15 +36,20 @@ struct Visit {
     RowRange band;
 };
 
-// For each unit, for each band, for each pass, for each slice, for each tile, for each lap.
-template <bool kSliced, bool kShares>
+// For each unit, for each band, for each pass, for each slice, for each tile, for each lap. The slices of a
+// kept row come last instead, and each visit's tile is then the whole row.
+template <class Key>
 class RowSchedule {
+    static constexpr bool kSliced = Key::kSliced;
+    static constexpr bool kShares = Key::kShares;
+    static constexpr bool kKeepsRows = Key::kKeepsRows;
+
 public:
     __aicore__ inline explicit RowSchedule(const RowPartition& partition) : cut_(partition) {
         const auto core = static_cast<uint32_t>(AscendC::GetBlockIdx());
         team_ = kSliced ? core / cut_.teamCores : core;
         firstSlice_ = kSliced ? core % cut_.teamCores * cut_.slicesPerCore : 0;
-        lastSlice_ = kSliced ? Smaller(firstSlice_ + cut_.slicesPerCore, cut_.slices) - 1 : 0;
+        lastSlice_ = kSliced || kKeepsRows ? Smaller(firstSlice_ + cut_.slicesPerCore, cut_.slices) - 1 : 0;
         endUnit_ = UnitsBefore(team_ + 1);
     }
 
@@ -87,7 +92,9 @@ public:
 
 private:
     // A sweep is the tiles of one slice of one band.
-    __aicore__ static inline bool OpensSweep(const Visit& visit) { return visit.lane == 0; }
+    __aicore__ static inline bool OpensSweep(const Visit& visit) {
+        return (visit.lane == 0) & (!kKeepsRows | (visit.slice == 0));
+    }
 
     __aicore__ inline bool OpensPass(const Visit& visit) const { return visit.slice == firstSlice_; }
 
@@ -102,6 +109,12 @@ private:
 
     template <class Kernel>
     __aicore__ inline void Close(Kernel& kernel, const Visit& visit) const {
+        if constexpr (kKeepsRows) {
+            MergeSlice(kernel, visit);
+            if (visit.slice < lastSlice_) {
+                return;
+            }
+        }
         if ((visit.row + visit.tile.rows != visit.band.end) | (kShares & !visit.closesShare)) {
             return;
         }
@@ -110,9 +123,7 @@ private:
         }
         if constexpr (kSliced) {
             if (visit.pass == kMeasurePass) {
-                const bool last = visit.slice == lastSlice_;
-                kernel.MergeSlice(visit, Choose(last, visit.level, visit.level + 1 - Level(visit.slice + 1)),
-                                  last);
+                MergeSlice(kernel, visit);
             }
         }
         if (!kSliced || (visit.pass == cut_.lastPass && visit.slice == 0)) {
@@ -120,10 +131,17 @@ private:
         }
     }
 
+    template <class Kernel>
+    __aicore__ inline void MergeSlice(Kernel& kernel, const Visit& visit) const {
+        const bool last = visit.slice == lastSlice_;
+        kernel.MergeSlice(visit, Choose(last, visit.level, visit.level + 1 - Level(visit.slice + 1)), last);
+    }
+
     // The core's earlier slices have merged into one total for each set bit of their number.
     __aicore__ inline uint32_t Level(uint32_t slice) const {
         uint32_t level = 0;
-        for (uint32_t before = slice - firstSlice_; kSliced && before > 0; before &= before - 1) {
+        for (uint32_t before = slice - firstSlice_; (kSliced || kKeepsRows) && before > 0;
+             before &= before - 1) {
             ++level;
         }
         return level;
@@ -135,6 +153,13 @@ private:
 
     // Moves on to the next tile, if there is one.
     __aicore__ inline bool Advance(Visit& visit) const {
+        if constexpr (kKeepsRows) {
+            visit.slice = Choose(visit.slice < lastSlice_, visit.slice + 1, 0U);
+            visit.level = Level(visit.slice);
+            if (visit.slice > 0) {
+                return true;
+            }
+        }
         if (kShares & !visit.closesShare & (cut_.laps > 1)) {
             visit.index[kRowAxes - 2] = ++visit.lap;
             visit.lane += cut_.lapLanes;
@@ -208,7 +233,7 @@ private:
         visit.level = Level(visit.slice);
         visit.column = visit.slice * cut_.sliceWidth;
         visit.tile.stride = cut_.width;
-        visit.tile.columns = Smaller(cut_.sliceWidth, cut_.width - visit.column);
+        visit.tile.columns = kSliced ? Smaller(cut_.sliceWidth, cut_.width - visit.column) : cut_.width;
         visit.tile.pitch = kSliced ? PitchFor(visit.tile.columns) : cut_.pitch;
         return true;
     }

@@ -31,6 +31,7 @@ struct Either<false, First, Second> {
 template <uint32_t kKey>
 struct Steps {
     static constexpr bool kSliced = (kKey & kKeySliced) != 0;
+    static constexpr bool kKeepsRows = (kKey & kKeyKeptRows) != 0;
     static constexpr bool kNormalises = (kKey & kKeyNoNorm) == 0;
     static constexpr bool kRotates = (kKey & kKeyRotation) != 0;
     static constexpr bool kGates = (kKey & kKeyGating) != 0;
@@ -42,7 +43,7 @@ struct Steps {
 
     using Load = typename Either<(kKey & kKeyResidual) != 0, ResidualLoad, PlainLoad>::Type;
     using Middle = typename Either<kNormalises, Norm<kSliced>, NoNorm>::Type;
-    using MiddleGrad = typename Either<kNormalises, NormGrad<kSliced>, NoNorm>::Type;
+    using MiddleGrad = typename Either<kNormalises, NormGrad<kSliced || kKeepsRows>, NoNorm>::Type;
     using Ungated = typename Either<kRotates, Rotation, Modulation<(kKey & kKeyTokenModulation) != 0>>::Type;
     using Store = typename Either<kGates, Gating, Ungated>::Type;
 
@@ -51,7 +52,7 @@ struct Steps {
     }
 
     __aicore__ static inline bool Finishes(const Visit& visit) {
-        return !kSliced || visit.pass == kFinishPass;
+        return !kKeepsRows && (!kSliced || visit.pass == kFinishPass);
     }
 };
 

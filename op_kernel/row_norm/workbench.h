@@ -13,6 +13,8 @@ public:
     __aicore__ inline Workbench(const RowTiling& plan, const Operands& given, const UnifiedBuffer& ub)
         : tiling(plan),
           operands(given),
+          values(plan.values),
+          spare(plan.spare),
           rowOps(ub, plan.scratch),
           earlyIn(plan.earlyIn, plan, given, ub),
           lateIn(plan.lateIn, plan, given, ub),
@@ -24,15 +26,24 @@ public:
     __aicore__ inline ~Workbench() { GetTPipePtr()->ReleaseEventID<HardEvent::MTE2_V>(landed_); }
 
     __aicore__ inline Floats At(Buffer buffer) const { return ub_.FloatsAt(buffer * kBlockBytes); }
-    __aicore__ inline Floats Values() const { return At(tiling.values); }
-    __aicore__ inline Floats Spare() const { return At(tiling.spare); }
+    __aicore__ inline Floats Values() const { return At(values); }
+    __aicore__ inline Floats Spare() const { return At(spare); }
     __aicore__ inline Floats Product() const { return At(tiling.product); }
+
+    // Within a kept row, moves the values, the spare tile and the column vectors on to a slice's columns.
+    __aicore__ inline void MoveTo(uint32_t column) {
+        values = static_cast<Buffer>(tiling.values + column / kBlockFloats);
+        spare = static_cast<Buffer>(tiling.spare + column / kBlockFloats);
+    }
+    __aicore__ inline Floats AtColumn(Buffer buffer) const {
+        return At(static_cast<Buffer>(buffer + values - tiling.values));
+    }
 
     __aicore__ inline bool Streams(Role role) const { return tiling.arrays[role].streamed; }
     __aicore__ inline bool Holds(Factor factor) const { return tiling.factors.buffers[factor] != kNoBuffer; }
 
     __aicore__ inline ColumnVector Held(Factor factor) const {
-        return ColumnVector(At(tiling.factors.buffers[factor]), tiling.factors.copies);
+        return ColumnVector(AtColumn(tiling.factors.buffers[factor]), tiling.factors.copies);
     }
 
     // data[row, :] = data[row, :] op the factor, if the plan has it.
@@ -138,6 +149,8 @@ public:
 
     const RowTiling& tiling;
     const Operands& operands;
+    Buffer values;
+    Buffer spare;
     RowOps rowOps;
     InputRing earlyIn;
     InputRing lateIn;

@@ -22,7 +22,10 @@ import normkit
 from normkit import aclnn
 from normkit.ops.norm_rope import NORM_ROPE, NORM_ROPE_GRAD
 from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
-from support import randn
+from normkit.tools.cases import select_cases
+from support import assert_errors_pass, randn
+
+KEPT_ROWS = 64  # of a tiling key
 
 drawn = given(rng=st.randoms(), soc=st.sampled_from([*SOCS, "Ascend950PR_9599"]))
 many = settings(max_examples=4 * settings().max_examples)
@@ -82,6 +85,26 @@ def test_a_gradient_that_few_rows_share_needs_no_workspace(shared):
     with normkit.simulate() as run:
         check(ROW_NORM_GRAD, grad=x, y=x, gate=randn(*shared), y_dtype=x.dtype)
     assert run.launches[0].workspace_bytes == 0
+
+
+@pytest.mark.parametrize("rows", [50, pytest.param(48 * 65 + 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [("gated_norm_grad/rms-gelu", (5201,)), ("norm_rope_grad/across-heads", (61, 128))],
+    ids=str,
+)
+def test_a_kept_row_is_read_once(name, row, rows):
+    case = select_cases([name])[0]
+    args = case.arguments((rows, *row), BF16)
+    with normkit.simulate() as run:
+        outputs = case.run(args)
+    assert_errors_pass(case.errors(args, outputs))
+    assert run.launches[0].tiling_key & KEPT_ROWS
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_kept_rows_of_heads(seed):
+    check_norm_rope(Draw(random.Random(seed), (5, 75, 96), dense_axes=2), "layer", across_heads=True)
 
 
 def test_slices_carry_their_sums_from_band_to_band():

@@ -50,7 +50,7 @@ public:
         FoldFactors(visit);
         Weigh(values, visit, true);
         if (visit.opensShare & bench_.Streams(kShift)) {
-            bench_.lateIn.Widen(kShift, bench_.At(Choose(scalesBias, bench_.tiling.spare, at_.terms)),
+            bench_.lateIn.Widen(kShift, bench_.At(Choose(scalesBias, bench_.spare, at_.terms)),
                                 RepeatsOver(shared));
             if (scalesBias) {
                 Update<Op::kAdd>(addends, bench_.Spare(), RepeatsOver(shared));

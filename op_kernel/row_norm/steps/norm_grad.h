@@ -2,9 +2,9 @@
 //
 //     pd_x = grad - mean_H(grad) - centred * rstd^2 * mean_H(dy * z * multiplier)
 //
-// On long rows each row's number is an instruction's scalar operand, which saves a pass (Axpy) and the bank
-// conflicts of a broadcast. Short rows broadcast. The chip may round Axpy only once, so the width alone
-// decides. grad is in the values tile, and centred in the spare one.
+// On long rows each row's number is an instruction's scalar operand, which saves the bank conflicts of a
+// broadcast. Short rows broadcast. The chip may round the two differently, so the width alone decides.
+// grad is in the values tile, and centred in the spare one.
 #ifndef NK_ROW_NORM_STEPS_NORM_GRAD_H
 #define NK_ROW_NORM_STEPS_NORM_GRAD_H
 
@@ -91,7 +91,7 @@ public:
         totals_.Merge(visit, merges, last);
     }
 
-    // Turns grad into pd_x. centred may be overwritten.
+    // Turns grad into pd_x.
     __aicore__ inline void Project(const Visit& visit) const {
         if (tiling_.byScalars) {
             ProjectByScalars(visit.tile, visit.lane);
@@ -128,12 +128,12 @@ private:
     __aicore__ inline void ProjectByBroadcast(const Tile& tile, uint32_t lane) const {
         const Window window = WindowAround(lane, tile.rows);
         const Floats factors = bench_.At(at_.spare);
-        Scale(factors, Sums(kOfProduct)[window.first], tiling_.inverseWidth, RepeatsOver(window));
+        Scale(factors, Sums(kOfProduct)[window.first], -tiling_.inverseWidth, RepeatsOver(window));
         for (uint32_t power = 0; power < 2; ++power) {
             Update<Op::kMul>(factors, Rstd()[window.first], RepeatsOver(window));
         }
-        bench_.rowOps.Broadcast<Op::kMul>(bench_.Spare(), factors, tile, lane - window.first);
-        Update<Op::kSub>(bench_.Values(), bench_.Spare(), RepeatsOver(tile));
+        bench_.rowOps.Broadcast<Op::kMulAdd>(bench_.Values(), bench_.Spare(), factors, tile,
+                                             lane - window.first);
         if (Centred()) {
             Scale(factors, Sums(kOfGrad)[window.first], tiling_.inverseWidth, RepeatsOver(window));
             bench_.rowOps.Broadcast<Op::kSub>(bench_.Values(), factors, tile, lane - window.first);

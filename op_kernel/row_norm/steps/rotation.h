@@ -55,7 +55,7 @@ public:
         const bool isLinear = !bench_.Holds(kAddend);
         WidenSwapped(kX, tile);
         for (uint32_t copy = 0; copy < Choose(SwapsWords(), 2U, 1U); ++copy) {
-            const Floats data = bench_.At(Choose(copy == 0, bench_.tiling.values, bench_.tiling.spare));
+            const Floats data = bench_.At(Choose(copy == 0, bench_.values, bench_.spare));
             if (!centred | (copy > 0)) {
                 norm.Centre(data, visit);
             }
@@ -172,7 +172,6 @@ private:
         const uint32_t turned = Choose<uint32_t>(isFlat, Lanes(tile), plan_.turned);
         // The sin terms, by halves or at once, then the cos term. As a loop, the long code stands once.
         const uint32_t sinTerms = Choose(byHalves, 2U, 1U);
-        const RowTiling& at = bench_.tiling;
         uint32_t term = 0;
         do {
             const bool ofCos = term == sinTerms;
@@ -183,8 +182,8 @@ private:
                 AscendC::PipeBarrier<PIPE_V>();
             }
             IssueByRun<Op::kMul>(
-                ViewOf(bench_.At(Choose(ofCos, at.spare, at.product))[column], shape),
-                ViewOf(bench_.At(Choose(ofCos | byHalves, at.values, at.spare))[partner], shape),
+                ViewOf(bench_.At(Choose(ofCos, bench_.spare, bench_.tiling.product))[column], shape),
+                ViewOf(bench_.At(Choose(ofCos | byHalves, bench_.values, bench_.spare))[partner], shape),
                 tables_.View(Choose<uint32_t>(ofCos, RotationTables::kCosTable, RotationTables::kSinTable),
                              shape, Choose(readsPartnersSin, partner, column)),
                 runs);

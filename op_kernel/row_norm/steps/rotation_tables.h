@@ -82,8 +82,12 @@ public:
                         plan_.tablePitch};
         for (uint32_t table = kCosTable; table <= kSinTable; ++table) {
             const bool gathers = plan_.offsets[table] != kNoBuffer;
-            const Floats entries = bench_.At(Choose(gathers, plan_.entries, plan_.tables[table]));
-            ring.Widen(static_cast<Role>(kCos + table), entries, RepeatsOver(rows.rows * plan_.entryPitch));
+            const auto role = static_cast<Role>(kCos + table);
+            Floats entries = ring.Staged(role).ReinterpretCast<float>();
+            if (!gathers | (bench_.tiling.arrays[role].type != ElementType::kFloat32)) {
+                entries = bench_.At(Choose(gathers, plan_.entries, plan_.tables[table]));
+                ring.Widen(role, entries, RepeatsOver(rows.rows * plan_.entryPitch));
+            }
             if (gathers) {
                 GatherRows(Data(table), entries, plan_.entryPitch, plan_.offsets[table], rows.rows);
             }

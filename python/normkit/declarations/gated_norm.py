@@ -6,7 +6,6 @@ from .row_norm import MAX_ROW_RANK
 
 ACTIVATIONS = "silu", "gelu_tanh", "sigmoid"
 
-_KERNEL = form.RowKernel(keys=(32, 33, 49))
 _X = Input("x", f"has_axes(x, 1, {MAX_ROW_RANK})", view="dense_rows(x)")
 _GATE = Input("gate", "like(x)", optional=True, view="dense_rows(gate)")
 _WEIGHT = Input("weight", "width(x)", optional=True, view="dense_rows(weight)")
@@ -30,7 +29,7 @@ GATED_NORM_GRAD = Declaration(
         Condition("rstd is not None", "with rstd", given=("gate",)),
     ),
     unsplit="[] if rstd is None and gate is not None else [-1]",
-    row_kernel=_KERNEL,
+    row_kernel=form.RowKernel(keys=(32, 33, 49, 96)),
     cpu_kernel=True,
 )
 
@@ -60,6 +59,6 @@ GATED_NORM = Declaration(
         ),
     ),
     unsplit="[] if norm == 'none' and gate is not None else [-1]",
-    row_kernel=_KERNEL,
+    row_kernel=form.RowKernel(keys=(32, 33, 49)),
     cpu_kernel=True,
 )

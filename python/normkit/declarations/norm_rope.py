@@ -6,7 +6,6 @@ from .row_norm import MAX_ROW_RANK
 
 MAX_HEAD = 1024
 
-_KERNEL = form.RowKernel(keys=(8, 9, 24))
 _AXES = "2 if across_heads else 1"
 _ROTATION = Attribute("interleaved", True), Attribute("rotary_dim", -1), Attribute("across_heads", False)
 _UNSPLIT = "[-2, -1] if across_heads else [-1]"
@@ -45,7 +44,7 @@ NORM_ROPE_GRAD = Declaration(
         Condition("x is not None", "with x", given=("rstd",)),
     ),
     unsplit=_UNSPLIT,
-    row_kernel=_KERNEL,
+    row_kernel=form.RowKernel(keys=(8, 9, 24, 72)),
     cpu_kernel=True,
 )
 
@@ -84,6 +83,6 @@ NORM_ROPE = Declaration(
         ),
     ),
     unsplit=_UNSPLIT,
-    row_kernel=_KERNEL,
+    row_kernel=form.RowKernel(keys=(8, 9, 24)),
     cpu_kernel=True,
 )
