@@ -40,6 +40,7 @@ Plan<RowGradTiling> BackwardPlan(const Call& call, const Chip& chip) {
     problem.Add(kGradGate, call["pd_gate"]);
     problem.Add(kGradScale, call["pd_scale"]);
     problem.Add(kGradShift, call["pd_shift"]);
+    problem.shifts = call.Given("shift_dtype");
     problem.AddDense(kGradWeight, call["pd_weight"]);
     problem.AddDense(kGradBias, call["pd_bias"]);
     return PlanRowGrads(problem, chip);

@@ -10,7 +10,7 @@ namespace nk {
 namespace {
 
 // With one staging slot a core's copies pause while it converts a tile.
-constexpr double kSingleSlotSlowdown = 1.03;
+constexpr double kSingleSlotSlowdown = 1.025;
 constexpr double kScalarCyclesPerTile = 800;
 
 // Whole blocks of per-row statistics, within an instruction's repeat count.

@@ -27,8 +27,8 @@ bool RowFits(const RowProblem& problem, bool backward, int64_t columns, const Ch
     const bool isWhole = columns == problem.width;
     const bool hasLaps = problem.laps > 1 && problem.width <= kWidestSharedRow;
     const int64_t band = isWhole ? kLeastBandRows : kLeastSlicedBandRows;
-    TileShape row{1, 1,    PitchFor(columns), 1, 1, 1, band, hasLaps ? kMaxLaps * kBlockFloats : band, 1,
-                  0, false};
+    const int64_t lanes = hasLaps ? kMaxLaps * kBlockFloats : band;
+    TileShape row{1, 1, PitchFor(columns), 1, 1, 1, band, lanes, 1, 0, false};
     row.sliced = !isWhole && !problem.keepsRows;
     // A row of more slices than these levels take has shorter bands, to stay in the cache.
     row.levels = isWhole ? 1 : hasLaps ? 5 : 8;
@@ -72,6 +72,9 @@ int64_t WidestSlice(const RowProblem& problem, bool backward, int64_t step, int6
 int64_t SliceWidth(RowProblem& given, bool backward, const Chip& chip) {
     constexpr int64_t kWidestSummedSlice = 6144;  // wider ones would leave a team few to share
     RowProblem problem = given;
+    // A shift of x's shape needs no gradient from the kernel, and every shift of a lone row is one.
+    problem.operands[kGradShift].type =
+        problem.shifts ? ElementType::kFloat32 : problem.operands[kGradShift].type;
     int64_t step = kCopyStep;
     int64_t widest = kMaxInstructionLanes;
     if (problem.rotation && problem.rotation->acrossHeads) {
@@ -112,12 +115,12 @@ int64_t Arrange(RowProblem& problem, bool backward, const Chip& chip) {
     RowProblem shared = problem;
     shared.FindShares(chip);
     // A whole row is sure to fit only with its operands held. Where streaming them takes too much room, the
-    // forward holds them row by row, and the backward takes slices that give the same bits.
-    if (backward || sliceWidth > 0 || problem.width <= kNeverSlicedWidth ||
-        RowFits(shared, false, problem.width, chip)) {
+    // forward holds them row by row. The backward takes slices that give the same bits, or else no shares.
+    const int64_t columns = backward ? std::min<int64_t>(problem.width, kNeverSlicedWidth) : problem.width;
+    if (sliceWidth > 0 || columns <= kLongestShortRow || RowFits(shared, backward, columns, chip)) {
         problem = shared;
     } else {
-        problem.holdsAll = true;
+        problem.holdsAll = !backward;
     }
     return sliceWidth;
 }
@@ -131,7 +134,8 @@ RowGeometry GeometryOf(const RowProblem& problem, const RowSteps& steps, int64_t
     geometry.sharesRuns = problem.sharesRuns;
     geometry.width = problem.width;
     geometry.pitch = steps.pitch;
-    geometry.stacksRuns = !problem.keepsRows && !(problem.rotation && problem.rotation->acrossHeads);
+    geometry.stacksRuns =
+        problem.sharesRuns || (sliceWidth == 0 && !(problem.rotation && problem.rotation->acrossHeads));
     geometry.hasStatistics = steps.normalises;
     // A gated residual or a gate alone is compiled only with slices, which cost it nothing.
     geometry.alwaysSliced = !steps.normalises && !problem.rotation;

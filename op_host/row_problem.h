@@ -77,6 +77,7 @@ public:
     Halves halves = Halves::kNone;
     int64_t laps = 1;  // along the axis before the last, whose size is then 1
     bool sharesRuns = false;
+    bool shifts = false;  // in a backward, whether or not the shift's gradient is wanted
     bool keepsRows = false;
     bool holdsAll = false;  // even in groups of one row
     int64_t period = 0;     // of a weight and bias that repeat along the row

@@ -305,8 +305,10 @@ void PackStreams(const RowProblem& problem, RowSteps& steps) {
     RowTiling& tiling = steps.tiling;
     const int64_t width = problem.width;
     const int64_t bytes = BytesOf(tiling.arrays[kX].type);
-    const bool mayBeSliced = width > kNeverSlicedWidth || tiling.rotation.acrossHeads;
-    if (steps.pitch == width || mayBeSliced || problem.Rows() == 1) {
+    // A wider row gains little, and might not fit with its second staging. Slices are never packed.
+    constexpr int64_t kWidestPackedRow = 1536;
+    if (steps.pitch == width || width > kWidestPackedRow || tiling.rotation.acrossHeads ||
+        problem.Rows() == 1) {
         return;
     }
     const auto isLikeX = [&](Role role) { return (kSharedRoles >> role & 1U) == 0 || problem.activation; };

@@ -131,6 +131,14 @@ def test_rows(backend, call, seed):
         assert_rows_keep_their_bits(batch, *call(batch))
 
 
+def test_a_lone_row_needs_no_gradient_of_its_shift_and_is_sliced_alike(backend):
+    batch = Batch(random.Random(0), (9001,), 0)
+    batch.dtype, batch.shape = torch.float32, (2, 2, 9001)
+    for _ in range(8):
+        operands = [batch.like_x(), *randn(2, 1, 1, 9001), randn(9001)]
+        assert_rows_keep_their_bits(batch, partial(normkit.ada_layer_norm, norm="rms"), operands)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("across_heads", [False, True])
 def test_heads(backend, across_heads, seed):

@@ -94,7 +94,7 @@ def drop_each(runs):
         workload = Workload(case, shape, dtype)
         partners = workload.find_syncs()
         # Many cases take the same path through a kernel. The loss does more work for an ignored token.
-        if (path := (shape, frozenset(partners), case.variant == "masked")) in tried:
+        if (path := (shape, dtype, frozenset(partners), case.variant == "masked")) in tried:
             continue
         tried.add(path)
         for sync in partners:

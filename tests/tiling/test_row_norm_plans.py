@@ -7,6 +7,8 @@ import pytest
 from row_norm_calls import F32, SOCS, AdaCall, both_directions
 
 from normkit import aclnn
+from normkit.aclnn import host
+from normkit.ops.row_norm import ROW_NORM, ROW_NORM_GRAD
 from tiling_structs import check_partition, partition_of
 
 SYSTEM_WORKSPACE = 16 << 20
@@ -39,6 +41,21 @@ def test_a_few_wide_rows_are_shared_among_cores(backward):
     tiling = AdaCall((1, 2, 1 << 20)).tile(backward)
     assert partition_of(tiling).teamCores >= 20
     assert tiling.block_dim >= 40
+
+
+@pytest.mark.parametrize("shared", [(1, 1), (200, 1), (1, 200), (200, 200)], ids=str)
+@pytest.mark.parametrize("rows", [(200, 2), (2, 200), (64, 200), (800, 200)], ids=str)
+def test_every_operand_in_float32_fits_at_any_width(rows, shared):
+    for width in (*range(1001, 7000, 250), 1536, 2047, 2048, 2049, 32768, 32769, 1 << 20):
+        x, vector, rstd = ((*rows, width), F32), ((width,), F32), ((*rows, 1), F32)
+        gate = (*(size if kept > 1 else 1 for size, kept in zip(rows, shared, strict=True)), width), F32
+        common = {"x": x, "y": x, "gate": gate, "scale": gate, "weight": vector, "bias": vector}
+        saved = {"grad": x, "grad_total": x, "rstd": rstd, "mean": rstd, "y_dtype": F32, "shift_dtype": F32}
+        saved["shift_shared_axes"] = [axis for axis in range(2) if shared[axis] == 1]
+        for operator, others in ((ROW_NORM, {"shift": gate}), (ROW_NORM_GRAD, saved)):
+            call = operator.arguments(**common, **others)
+            tiling = host.tile(operator.op_type, call[: operator.input_count], call[operator.input_count :])
+            check_partition(tiling, math.prod(rows), width)
 
 
 @pytest.mark.parametrize("per_token", [False, True])
