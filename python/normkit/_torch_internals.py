@@ -82,7 +82,7 @@ def surely(condition: Any) -> bool:
 def holds(condition: Any) -> bool:
     """A comparison that valid arguments pass. One that depends on a tensor's values is left to run time."""
     if not isinstance(condition, torch.SymBool) or condition.node.has_hint():
-        return bool(condition)
+        return True if condition else False  # noqa: SIM210 (Dynamo 2.6 cannot trace bool of a size)
     torch._check(condition)  # type: ignore[no-untyped-call]
     return True
 
@@ -296,11 +296,11 @@ def is_dynamo_off() -> bool:
 
 
 set_frame_callback = _find("_C._dynamo.eval_frame.set_eval_frame")
-"""The callback is shown each Python frame for which it has given no code that fits, before that runs."""
+"""The callback is shown each Python frame for which it has given no code that fits, before that runs.
 
-
-frame_callback = getattr(getattr(torch._C._dynamo, "eval_frame", None), "get_eval_frame_callback", object)
-"""Before torch 2.7 there is no telling, so it seems to be someone else's."""
+This returns the earlier one, and is the only safe way to read it. In torch 2.6 and 2.7 each call of
+``get_eval_frame_callback`` takes a reference from its result, even from None, until the process crashes.
+"""
 
 
 def has_own_dynamo(function: object) -> bool:
@@ -419,10 +419,17 @@ def _disable_cheaply(original: Any, function: Any = None, *args: Any, **named: A
     return function if is_hidden else original(function, *args, **named)
 
 
+def accelerator() -> torch.device | None:
+    """In torch 2.6, to ask whether one is available starts it, and to ask for it raises if there is none."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:
+        return None
+
+
 def _leave_the_device_off(stack: ExitStack) -> None:
     """Dynamo reads its stream and its random state. A checkpoint raises if that starts the device."""
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if device is None or torch.get_device_module(device).is_initialized():
+    if (device := accelerator()) is None or torch.get_device_module(device).is_initialized():
         return
 
     def without_a_stream(original: Any, *args: Any) -> Any:

@@ -1,7 +1,9 @@
 """Small blocks: what is traced, the report, and the way back when Dynamo cannot go on."""
 
 import copy
+import gc
 import pickle
+import sys
 import warnings
 
 import peft
@@ -245,3 +247,15 @@ def test_the_users_own_compile_spares_a_model_in_the_same_graph_that_is_not_patc
     )
     assert distance(*inputs()).abs().max() < 1e-5
     assert len(calls) == len(TRACED)
+
+
+def test_a_call_takes_no_reference_that_is_not_its_own():
+    """A function of torch 2.6 and 2.7 did so from None, and a long run then crashed."""
+    norm, x = torch.nn.RMSNorm(8), torch.ones(8)
+    normkit.patch(norm)
+    norm(x)
+    gc.collect()
+    before = sys.getrefcount(None)
+    for _ in range(500):
+        norm(x)
+    assert sys.getrefcount(None) > before - 250

@@ -143,12 +143,15 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
     torch.compiler.assume_constant_result(fuse_current_graph)  # type: ignore[no-untyped-call]
     # Dynamo keeps and counts graphs with the code object, so each class has a copy.
     enter, call_traced = _copy(_enter, ()), _call_traced
-    is_compiling, frame_callback = torch.compiler.is_dynamo_compiling, _torch_internals.frame_callback
+    is_compiling = torch.compiler.is_dynamo_compiling
+    set_callback: Any = (lambda _: None) if _torch_internals.MISSING else _torch_internals.set_frame_callback
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not ((callback := frame_callback()) is None or hasattr(callback, "is_normkits")):
+        if is_compiling():
             return enter(self, args, kwargs)
-        return call_traced(self, args, kwargs)
+        set_callback(callback := set_callback(None))
+        is_someones_compile = callback is not None and not hasattr(callback, "is_normkits")
+        return (enter if is_someones_compile else call_traced)(self, args, kwargs)
 
     scope = (
         {**stock.__globals__, **inspect.getclosurevars(stock).nonlocals} if inspect.isfunction(stock) else {}

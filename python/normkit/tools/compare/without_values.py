@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from normkit._torch_internals import accelerator
 from normkit.patching.operands import is_ordinary
 from normkit.tools.compare.dispatcher import (
     Watcher,
@@ -86,9 +87,7 @@ def _live_tensors() -> list[Tensor]:
 @contextmanager
 def without_values() -> Iterator[None]:
     """It takes every meta tensor of the process, since a step finds its inputs in any way that Python has."""
-    if torch.accelerator.is_available() and torch.is_autocast_enabled(
-        str(torch.accelerator.current_accelerator())
-    ):
+    if (device := accelerator()) is not None and torch.is_autocast_enabled(device.type):
         raise ValueError("for a model on the meta device, enter autocast inside step, not round compare")
     swapped, make_autocast = [], torch.autocast.__init__
 
