@@ -96,7 +96,7 @@ def test_a_patch_goes_on_working_and_reporting_afterwards(calls):
     assert owners == {f"model.layers.{layer}.self_attn.{x}_norm" for layer in (0, 1) for x in "qk"}
     assert "measured on cpu" in str(result)
     assert "model.layers.*" in str(result)
-    model(tokens, labels=tokens)
+    model(tokens, labels=tokens).loss.backward()
     assert report.fused == result.report.fused
     assert "loss" in report.fused
 

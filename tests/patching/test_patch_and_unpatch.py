@@ -10,7 +10,7 @@ import pytest
 import torch
 from comparison import assert_same_in_float32, layout, step
 from small_models import Model, gradients
-from tiny_models import FAMILIES, GATED_NORMS, predict
+from tiny_models import FAMILIES, GATED_NORMS, predict, with_dense_tokens
 from torch import nn
 
 import normkit
@@ -23,7 +23,7 @@ BLOCK = "transformer_blocks.0"
 
 
 def test_the_report_folds_blocks_together_and_gives_reasons():
-    model = diffusers.WanTransformer3DModel(**{**FAMILIES["wan"].config, "num_layers": 3})
+    model = with_dense_tokens(diffusers.WanTransformer3DModel(**{**FAMILIES["wan"].config, "num_layers": 3}))
     report = normkit.patch(model)
     step(model, FAMILIES["wan"].inputs())
     assert str(report).splitlines() == [

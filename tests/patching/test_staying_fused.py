@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from comparison import assert_same_in_float32, layout, step
 from small_models import Block, Model, gradients, inputs, model_of
-from tiny_models import FAMILIES, QWEN3, enable_checkpointing
+from tiny_models import FAMILIES, QWEN3, enable_checkpointing, with_dense_tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -79,7 +79,7 @@ def test_lora_with_passes_without_its_adapter_and_changing_lengths(calls):
 
 
 def test_wan_with_size_buckets(calls):
-    model, given = FAMILIES["wan"].model(), FAMILIES["wan"].inputs()
+    model, given = with_dense_tokens(FAMILIES["wan"].model()), FAMILIES["wan"].inputs()
     normkit.patch(model)
     before = graphs_made()
     for sizes in [(2, 4, 4), (1, 4, 6), (3, 6, 4), (2, 8, 2), (4, 2, 6), (1, 8, 8)] * 2:

@@ -314,3 +314,9 @@ _DECODER = {
 }
 QWEN3 = LanguageModel("qwen3", _DECODER, lambda: {"input_ids": torch.randint(32, (BATCH, 6))}, 0, rotations=4)
 GEMMA3 = LanguageModel("gemma3_text", _DECODER, QWEN3.make_inputs, 0, rotations=4)
+
+
+def with_dense_tokens(wan):
+    """An older diffusers leaves Wan's tokens transposed in memory, and its residuals are then not fused."""
+    wan.blocks[0].register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
+    return wan

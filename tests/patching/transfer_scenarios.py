@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from small_models import MakesACudaTensor, Model, gradients, inputs
-from tiny_models import FAMILIES, predict
+from tiny_models import FAMILIES, predict, with_dense_tokens
 from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
 import normkit
@@ -40,7 +40,7 @@ def check_a_block_that_makes_a_cuda_tensor():
 
 def check_wans_rotaries_are_fused():
     family = FAMILIES["wan"]
-    model, given = family.model().to("cuda"), family.inputs(device="cuda")
+    model, given = with_dense_tokens(family.model()).to("cuda"), family.inputs(device="cuda")
     expected, report = predict(model, given).cpu(), normkit.patch(model)
     torch.testing.assert_close(predict(model, given).cpu(), expected, rtol=1e-4, atol=1e-4)
     assert (report.kinds["rotary(norm(x))"], len(report.fused)) == (2, 8), report

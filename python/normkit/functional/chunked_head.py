@@ -186,5 +186,6 @@ def run(call: Call) -> Any:
     """The five outputs of token_log_probs, with autograd."""
     if call.weight is None or transforms_active():
         logits = call.data if call.weight is None else call.whole_logits()
-        return TOKEN_LOG_PROBS(logits, call.targets, *call.attributes)
+        # Dynamo 2.6 cannot read a property of a named tuple.
+        return TOKEN_LOG_PROBS(logits, call.targets, call.temperature, call.ignore_index, call.with_entropy)
     return (_opaque_forward if _is_traced(call.data) else _Eager.apply)(*call)  # type: ignore[no-untyped-call]

@@ -63,7 +63,7 @@ def linear_log_probs(
     The backward makes the logits again. The products follow autocast, and otherwise take the wider dtype of
     hidden ``[..., H]`` and weight ``[V, H]``.
     """
-    head = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
+    head = {"hidden": hidden, "weight": weight, **({} if bias is None else {"bias": bias})}
     return _score(head, targets, temperature, ignore_index, with_entropy)
 
 
@@ -96,7 +96,7 @@ def _score(
 
 def _checked_call(floats: dict[str, Any], targets: Any, temperature: Any, ignored: Any, entropy: Any) -> Call:
     """The operator would name its own operands, and see only a chunk or a shard of them."""
-    tensors = floats | {"targets": targets}
+    tensors = {**floats, "targets": targets}  # Dynamo 2.6 cannot trace | of dicts.
     for name, tensor in tensors.items():
         check_type(name, tensor, Tensor)
     check_type("temperature", temperature, float)
@@ -148,10 +148,10 @@ def _run(call: Call) -> list[Tensor]:
 
         layout = Layout(call.data, call.weight, call.targets)
         call = layout.local(call)
-    data, weight, bias, targets = call[:4]
+    data, weight, bias, targets, *options = call
     _check_targets(targets, classes, call.ignore_index)
     if weight is not None or not 2 <= data.dim() <= checks.MAX_RANK:
-        call = Call(data.reshape(targets.numel(), data.size(-1)), weight, bias, targets.flatten(), *call[4:])
+        call = Call(data.reshape(targets.numel(), data.size(-1)), weight, bias, targets.flatten(), *options)
     outputs = (
         layout.score(call) if layout is not None and layout.splits_vocabulary else chunked_head.run(call)
     )

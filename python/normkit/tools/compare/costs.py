@@ -138,10 +138,16 @@ class _Owners:
 
     def now(self) -> str:
         name, node = self._on_the_stack(), _torch_internals.current_autograd_number()
-        if node is None:
-            self._numbers.append(_torch_internals.next_autograd_number() - 1)
+        newest = _torch_internals.next_autograd_number() - 1
+        # A reentrant checkpoint makes its nodes in the backward.
+        if (node is None or name is not None) and (not self._numbers or newest > self._numbers[-1]):
+            self._numbers.append(newest)
             self._makers.append(name or "")
-        elif name is None and (place := bisect_left(self._numbers, node)) < len(self._makers):
+        if (
+            node is not None
+            and name is None
+            and (place := bisect_left(self._numbers, node)) < len(self._makers)
+        ):
             return self._makers[place]
         return name or ""
 
