@@ -112,6 +112,8 @@ def count(name: str, tokens: int, form: str) -> Counts:
     kept = {}
 
     def counted_step(block: nn.Module) -> Tensor:
+        kept.clear()  # The step runs more than once.
+
         def keep(tensor: Tensor) -> Tensor:
             kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
             return tensor
