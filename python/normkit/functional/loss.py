@@ -148,6 +148,7 @@ def _run(call: Call) -> list[Tensor]:
 
         layout = Layout(call.data, call.weight, call.targets)
         call = layout.local(call)
+    options: list[Any]
     data, weight, bias, targets, *options = call
     _check_targets(targets, classes, call.ignore_index)
     if weight is not None or not 2 <= data.dim() <= checks.MAX_RANK:
