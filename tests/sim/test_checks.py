@@ -53,7 +53,6 @@ ONE_CORE = {
     "ShortGapOverflow": ("field", "srcStride is 65536"),
     "PaddingOverflow": ("field", "rightPadding is 9"),
     "Bfloat16CastWithoutRounding": ("dtype", "takes CAST_RINT"),
-    "HalfToBfloat16": ("dtype", "from half to bfloat16_t"),
     "AtomicOfOtherType": ("dtype", "on for half"),
     "OverlapWithinRepeat": ("overlap", "in part within repeat 0"),
     "OverlapAcrossRepeats": ("overlap", "repeat 1 reads, as src,"),

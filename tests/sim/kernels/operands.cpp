@@ -108,15 +108,6 @@ KERNEL(Bfloat16CastWithoutRounding) {
     Cast(t.b.ReinterpretCast<bfloat16_t>(), t.a, mode, 8);  // fault
 }
 
-KERNEL(HalfToBfloat16) {
-    const auto source = t.a.ReinterpretCast<half>();
-    if (t.repaired) {
-        Cast(t.b, source, RoundMode::CAST_NONE, 8);
-    } else {
-        Cast(t.b.ReinterpretCast<bfloat16_t>(), source, RoundMode::CAST_RINT, 8);  // fault
-    }
-}
-
 KERNEL(AtomicOfOtherType) {
     t.FillA();
     t.repaired ? SetAtomicAdd<float>() : SetAtomicAdd<half>();

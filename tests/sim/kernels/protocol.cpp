@@ -194,7 +194,11 @@ KERNEL(CrossCoreFlagLeftSet) {
 }
 
 KERNEL(SyncAllInWrongKernelType) {
-    KERNEL_TASK_TYPE_DEFAULT(t.Pick(KERNEL_TYPE_AIV_ONLY, KERNEL_TYPE_MIX_AIV_1_0));
+    if (t.repaired) {
+        KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIV_1_0);
+    } else {
+        KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+    }
     SyncAll();  // fault
 }
 
