@@ -16,6 +16,9 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
     inputs = dict(zip(signature.inputs, values, strict=False))
+    for index in signature.in_place.values():
+        # The node overwrites this input, and the torch op must not.
+        inputs[signature.inputs[index]] = ge.Clone(values[index])
     if signature.attrs[len(values) - len(inputs) :] == ("views",):
         # GE hands every input over dense, whatever strides it was traced with.
         values.append([0] * len(inputs))
