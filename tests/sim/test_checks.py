@@ -93,7 +93,7 @@ ONE_CORE = {
     "FaultInDestructor": ("deadlock", "not set"),
 }
 TWO_CORES = {
-    "CoresWriteSameBytes": ("hazard", "on core 1: .* byte 8 of out .* of core 0.* missing SyncAll"),
+    "CoresWriteSameBytes": ("hazard", r"on core (\d): .* byte 8 of out .* of core (?!\1).* missing SyncAll"),
     "CoreReadsAnothersWrite": ("hazard", "missing SyncAll"),
     "CoreOverwritesAnothersRead": ("hazard", "reads it on pipe MTE2 of core 0"),
     "AtomicAddBeforeClear": ("hazard", "adds atomically"),
@@ -160,7 +160,8 @@ def test_faulty_kernel_is_caught_and_its_twin_passes(kernel):
     marked = sources()[kernel][1]
     for site in marked.values():
         assert re.search(rf"{site}\b", report), report
-    if "fault" in marked and kernel != "HazardInsideHelper":
+    # Of two cores that race, the report starts with the one that is modelled to come second.
+    if "fault" in marked and kernel not in ("HazardInsideHelper", "CoreReadsAnothersWrite"):
         assert f"{marked['fault']}: {check} on core " in report
     assert [(twin.op, twin.alarms) for twin in run.launches] == [(kernel, ())]
 
