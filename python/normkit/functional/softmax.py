@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from normkit._torch_internals import BEFORE_2_7
 from normkit.backend import current_backend
 from normkit.functional import arguments, plain
 from normkit.native import SHORTCUTS
 from normkit.ops import Operator, checks
 from normkit.ops.softmax import LOG_SOFTMAX_V2, SOFTMAX_V2
-
-_ROUNDS_GRADIENTS = torch.__version__ < "2.7"
 
 
 @plain.scripted_as(plain.softmax)
@@ -44,7 +43,7 @@ def _pytorch_serves(operator: Operator, x: Tensor, axis: int) -> bool:
     if not x.is_cpu or torch.compiler.is_compiling() or type(x) is not Tensor or current_backend() != "cpu":
         return False
     is_last, is_narrow = axis >= x.dim() - 1, x.element_size() == 2
-    if is_narrow and _ROUNDS_GRADIENTS:
+    if is_narrow and BEFORE_2_7:
         return False
     return is_last if operator is SOFTMAX_V2 else not (is_last and is_narrow)
 
