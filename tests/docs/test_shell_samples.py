@@ -72,10 +72,10 @@ def test_shell_samples_run(script, tmp_path, monkeypatch):
         if entry.name != "build":
             (tmp_path / entry.name).symlink_to(entry)
     environment = environment_with_dev_programs()
+    script = re.sub(r"(?<![^\s=])/(tmp|opt)/", f"{tmp_path}/", script)
     if "make installer" in script:
         environment |= {"ASCEND_HOME_PATH": str(TOOLKIT), "LD_LIBRARY_PATH": str(TOOLKIT / "lib64")}
         script = script.replace("build/installer/", f"{ROOT}/build/installer/")
-    script = re.sub(r"(?<![^\s=])/(tmp|opt)/", f"{tmp_path}/", script)
     done = subprocess.run(
         ["bash", "-ec", f'normkit() {{ python -m normkit "$@"; }}\n{script}'],
         cwd=tmp_path,

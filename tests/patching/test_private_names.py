@@ -8,8 +8,8 @@ import pytest
 import normkit
 from support import run_python
 
-SOURCE = (Path(normkit.__file__).parent / "_torch_internals.py").read_text()
-FOUND_AT_IMPORT = re.findall(r'_find\("([\w.]+)"\)', SOURCE)
+SOURCES = sorted(Path(normkit.__file__).parent.glob("_torch_internals/*.py"))
+FOUND_AT_IMPORT = [name for path in SOURCES for name in re.findall(r'find\("([\w.]+)"\)', path.read_text())]
 # Those that PyTorch itself runs without.
 USED_LATER = [
     "_C._autograd._top_saved_tensors_default_hooks",
@@ -63,7 +63,7 @@ for path in {names!r}:
         lost = getattr(owner, name, None)
         if torch.__version__ >= "2.13" or lost is not None:
             delattr(owner, name)
-        import normkit
+        import normkit.patching
         if path in {at_import!r}:  # PyTorch needs some of them itself. This is as if it had renamed them.
             setattr(owner, name, lost)
         works()
@@ -76,6 +76,7 @@ for path in {names!r}:
     "names", [QUICK, pytest.param(FOUND_AT_IMPORT + USED_LATER, marks=pytest.mark.slow)], ids=["some", "all"]
 )
 def test_each_name_in_turn(names):
+    assert QUICK[0] in FOUND_AT_IMPORT
     printed = run_python(
         SCRIPT.format(folder=str(Path(__file__).parent), names=names, at_import=FOUND_AT_IMPORT), timeout=1200
     )

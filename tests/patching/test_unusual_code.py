@@ -157,12 +157,28 @@ def with_other_parameters(block, x, *others):
     return torch.autograd.grad(output.square().sum(), parameters["scale_shift_table"])[0]
 
 
-def exported(block, x, *others):
-    return torch.export.export(block, (x, *others)).module()(x, *others)
+def exported(block, x, *others, strict=False):
+    return torch.export.export(block, (x, *others), strict=strict).module()(x, *others)
+
+
+def strictly_exported(block, *inputs):
+    return exported(block, *inputs, strict=True)
+
+
+root_keeps_its_forward = pytest.mark.xfail(
+    torch.__version__ < "2.10",
+    reason="a strict export refuses any root module that has a forward of its own",
+    raises=AssertionError,
+    strict=True,
+)
 
 
 @pytest.mark.parametrize(
-    "compute", [tangent, second_derivative, through_a_reentrant_checkpoint, with_other_parameters, exported]
+    "compute",
+    [
+        *(tangent, second_derivative, through_a_reentrant_checkpoint, with_other_parameters, exported),
+        pytest.param(strictly_exported, marks=root_keeps_its_forward),
+    ],
 )
 def test_other_ways_to_run_and_differentiate(compute):
     block, inputs = wan_block_and_inputs()

@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from normkit._torch_internals.eager import arguments_of
 from normkit.aclnn.npu import npu_package, show_package
 
 
@@ -12,7 +13,7 @@ def _convert(overload: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
     show_package()
     signature = npu_package().signatures[op_type]
     # The FX graph leaves out arguments that equal their defaults, and may name the others.
-    rest = overload._schema.arguments[len(args) :]
+    rest = arguments_of(overload)[len(args) :]
     values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
     inputs = dict(zip(signature.inputs, values, strict=False))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normkit._torch_internals import transforms_active
+from normkit._torch_internals.eager import transforms_active
 from normkit.ops.checks import check_storage, compute_dtype
 from normkit.ops.loss import TOKEN_LOG_PROBS, TOKEN_LOG_PROBS_GRAD
 

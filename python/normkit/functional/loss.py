@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from normkit._torch_internals import transforms_active
+from normkit._torch_internals.eager import transforms_active
 from normkit.backend import current_backend
 from normkit.functional import chunked_head, plain
 from normkit.functional.arguments import check_type, get_autocast_dtype, is_autocast_enabled

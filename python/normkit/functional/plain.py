@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from normkit._torch_internals import dispatches_by_itself, transforms_active
+from normkit._torch_internals.eager import dispatches_by_itself, transforms_active
 from normkit.backend import is_disabled
 from normkit.functional.arguments import padded, tables_for
 from normkit.native import SHORTCUTS

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
-from normkit._torch_internals import BatchNormBase
+from normkit._torch_internals.eager import BatchNormBase
 from normkit.functional import arguments
 from normkit.functional.sync_batch_norm import Normalise, gather_statistics, with_plain_strides
 from normkit.ops import checks

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from normkit._torch_internals import below_autograd, transforms_active
+from normkit._torch_internals.eager import below_autograd, transforms_active
 from normkit.ops import checks
 from normkit.ops.inference import Scope, apply, describe, existing_outputs, remembered
 from normkit.ops.rules import Operand

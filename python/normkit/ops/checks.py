@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._torch_internals import holds, transforms_active
+from normkit._torch_internals.eager import holds, transforms_active
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_RANK = 8

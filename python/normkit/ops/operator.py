@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from normkit import native
-from normkit._torch_internals import hidden_from_dynamo
+from normkit._torch_internals.eager import hidden_from_dynamo
 from normkit.aclnn.converters import attach_converter
 from normkit.backend import backend_for, launcher_of
 from normkit.declarations.form import Declaration

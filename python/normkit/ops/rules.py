@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normkit._torch_internals import holds, surely
+from normkit._torch_internals.eager import holds, surely
 from normkit.ops.checks import MAX_RANK, same_sizes, wrap_axis
 
 Shape = Sequence[int]

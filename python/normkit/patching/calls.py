@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from normkit import _torch_internals as internals
+from normkit._torch_internals import MISSING, dynamo
+from normkit._torch_internals.eager import current_autograd_number, hidden_from_dynamo, is_followed
+from normkit._torch_internals.modules import descendants, forwards_or_cuts
 from normkit.functional.rms_norm import rms_norm
 from normkit.patching import blocks
 from normkit.patching.choices import Choices
@@ -34,13 +36,13 @@ class TracedCalls:
     def remove(self) -> None:
         self.active = False
 
-    @internals.hidden_from_dynamo
+    @hidden_from_dynamo
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """``function(module, *args, **kwargs)``, once."""
         try:
-            if internals.MISSING:
-                raise AttributeError(f"it lacks torch.{internals.MISSING[0]}")
-            if (repeated := internals.current_autograd_number()) is None:
+            if MISSING:
+                raise AttributeError(f"it lacks torch.{MISSING[0]}")
+            if (repeated := current_autograd_number()) is None:
                 self.choices.record(choice := self._choose(function, args, kwargs))
             else:
                 choice = self.choices.made_for(repeated)
@@ -67,7 +69,7 @@ class TracedCalls:
             getattr(function, "__wrapped__", None),
         )
         # An exporter or a torch.func transform needs the stock code, and torch's layer norm is one kernel.
-        if stock is nn.LayerNorm.forward or internals.is_followed() or skipped.has(self.name):
+        if stock is nn.LayerNorm.forward or is_followed() or skipped.has(self.name):
             return None
         for given in (*args, *kwargs.values()):
             if isinstance(given, Proxy | Tensor) and not (
@@ -79,16 +81,16 @@ class TracedCalls:
         if stock is nn.RMSNorm.forward and len(args) == 1 and is_ordinary(args[0]) and has_kernel(args[0]):
             shape: Any = module.normalized_shape
             return _DIRECT if "norm" not in skipped.kinds and args[0].shape[-len(shape) :] == shape else None
-        if internals.is_dynamo_off():
+        if dynamo.is_dynamo_off():
             return self._fall_back(OFF)
-        if internals.has_own_dynamo(function):
+        if dynamo.has_own_dynamo(function):
             return self._fall_back(
                 "its forward has a decorator of torch.compiler's, which decides how it runs"
             )
-        parts = internals.forwards_or_cuts(module)
+        parts = forwards_or_cuts(module)
         if skipped.names is not None:
             left = {part for name, part in module.named_modules(prefix=self.name) if skipped.has(name)}
-            pairs = zip(internals.descendants(module), parts, strict=True)
+            pairs = zip(descendants(module), parts, strict=True)
             parts = tuple(None if part in left else kind for part, kind in pairs)
         layout = Layout(type(module), parts, module.training, skipped.kinds, self.in_place)
         if self.scope.failures and (reason := Call(self, layout, args, kwargs).exhausted()):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from normkit import _torch_internals
+from normkit._torch_internals.eager import current_pack_hook, next_autograd_number
 
 
 class Choices:
@@ -21,8 +21,8 @@ class Choices:
 
     def record(self, choice: Any) -> None:
         if not self._changes or self._changes[-1][1] != choice:
-            self._changes = [*self._changes[-63:], (_torch_internals.next_autograd_number(), choice)]
-        if inspect.isfunction(hook := _torch_internals.current_pack_hook()):
+            self._changes = [*self._changes[-63:], (next_autograd_number(), choice)]
+        if inspect.isfunction(hook := current_pack_hook()):
             self._checkpoint = weakref.ref(hook)
 
     def made_for(self, number: int) -> Any:

@@ -13,8 +13,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from normkit import _torch_internals
-from normkit._torch_internals import is_wrapped
+from normkit._torch_internals import MISSING
+from normkit._torch_internals.dynamo import has_own_dynamo, set_frame_callback, wrap_backend_of_current_graph
+from normkit._torch_internals.eager import hidden_from_dynamo
+from normkit._torch_internals.modules import REPLICATE, is_wrapped, traceable_namespaces
 from normkit.patching.calls import TracedCalls
 from normkit.patching.frames import ENTRY
 from normkit.patching.graph.backend import fusing
@@ -22,7 +24,7 @@ from normkit.patching.graph.skipping import EVERY_KIND, skipped_now
 from normkit.patching.scope import Scope
 
 _KEPT_AS = "normkit_forward"
-_ATTRIBUTES = (_KEPT_AS, _torch_internals.REPLICATE, "__reduce_ex__")
+_ATTRIBUTES = (_KEPT_AS, REPLICATE, "__reduce_ex__")
 _BY_MODULE_ID: WeakValueDictionary[str, "PatchedForward"] = WeakValueDictionary()
 
 
@@ -36,7 +38,7 @@ class PatchedForward(TracedCalls):
     def install(self, name: str, scope: Scope, in_place: bool) -> None:
         self.active, self.name, self.scope, self.in_place, self.shown = True, name, scope, in_place, set()
         self.type = type(self.module)
-        self.namespaces = _torch_internals.traceable_namespaces(self.type)
+        self.namespaces = traceable_namespaces(self.type)
         attributes = vars(self.module)
         method = MethodType(_in_place_of(self.function or self.type.forward), self.module)
         for holder, key in _held_by_wrappers(self.module):
@@ -65,7 +67,7 @@ class PatchedForward(TracedCalls):
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, and the replica must not call the original."""
-        replica: nn.Module = getattr(type(self.module), _torch_internals.REPLICATE)(self.module)
+        replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
         vars(replica).pop("forward", None)
         return _patched_again(lambda: replica, (), *self._settings())
 
@@ -114,7 +116,7 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return (stock or type(module).forward)(module, *args, **kwargs)
 
 
-@_torch_internals.hidden_from_dynamo
+@hidden_from_dynamo
 def _call_traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     stock = getattr(vars(module).get(_KEPT_AS), "function", None) or type(module).forward
     return _traced_within_decorators(stock)(module, *args, **kwargs)
@@ -130,7 +132,7 @@ def fuse_current_graph(every_norm: bool = False) -> None:
         skipped = skipped_now(patched.scope.skip)
         return None if skipped.has(patched.name) else skipped.kinds
 
-    _torch_internals.wrap_backend_of_current_graph(partial(fusing, skipped_in=skipped_in))
+    wrap_backend_of_current_graph(partial(fusing, skipped_in=skipped_in))
 
 
 @lru_cache(maxsize=1024)
@@ -144,7 +146,7 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
     # Dynamo keeps and counts graphs with the code object, so each class has a copy.
     enter, call_traced = _copy(_enter, ()), _call_traced
     is_compiling = torch.compiler.is_dynamo_compiling
-    set_callback: Any = (lambda _: None) if _torch_internals.MISSING else _torch_internals.set_frame_callback
+    set_callback: Any = (lambda _: None) if MISSING else set_frame_callback
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -171,7 +173,7 @@ def _traced_within_decorators(stock: Any) -> Callable[..., Any]:
     if not inspect.isfunction(stock):
         return stock  # type: ignore[no-any-return]
     inner, cells = getattr(stock, "__wrapped__", None), stock.__closure__ or ()
-    is_closed = _torch_internals.has_own_dynamo(stock) or "__code__" in stock.__code__.co_names
+    is_closed = has_own_dynamo(stock) or "__code__" in stock.__code__.co_names
     if not is_closed and inspect.isfunction(inner) and CellType(inner) in cells:
         traced = CellType(_traced_within_decorators(inner))
         return _copy(stock, tuple(traced if cell == CellType(inner) else cell for cell in cells))
@@ -181,7 +183,7 @@ def _traced_within_decorators(stock: Any) -> Callable[..., Any]:
         patched = vars(module).get(_KEPT_AS)
         return function(module, *args, **kwargs) if patched is None else patched.run(function, args, kwargs)
 
-    return update_wrapper(_torch_internals.hidden_from_dynamo(forward), stock)
+    return update_wrapper(hidden_from_dynamo(forward), stock)
 
 
 @lru_cache(maxsize=1024)

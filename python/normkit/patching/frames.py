@@ -18,7 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from normkit import _torch_internals as internals
+from normkit._torch_internals import dynamo, eager
+from normkit._torch_internals.graphs import ends_in_a_cut
+from normkit._torch_internals.modules import descendants, is_cut
+from normkit._torch_internals.tracing import traced_frame
 from normkit.patching import blocks
 from normkit.patching.graph.backend import FAULT, fuse_module
 from normkit.patching.graph.lowering import Caution
@@ -66,14 +69,14 @@ class Graph:
         self.texts = before.strip(), graph_module.code.strip()
         self._run = runnable(graph_module, lambda modules: innermost(modules)[0], _name_of)
 
-    @internals.hidden_from_dynamo
+    @eager.hidden_from_dynamo
     def run(self, *inputs: Any) -> Any:
         if (call := _thread.call) is not None:
             call.graphs.append(self)
-        if not internals.has_function_modes():
+        if not eager.has_function_modes():
             return self._run(*inputs)
         # Dynamo has traced through them, so what they do is in the graph.
-        with internals.without_function_modes():
+        with eager.without_function_modes():
             return self._run(*inputs)
 
 
@@ -95,7 +98,7 @@ class Call:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, _thread.call, self._first = _thread.call, self, function.__code__
-        module, earlier = self.owner.module, internals.set_frame_callback(self._callback)
+        module, earlier = self.owner.module, dynamo.set_frame_callback(self._callback)
         try:
             return function(module, *args, **kwargs)
         except BaseException:
@@ -104,19 +107,19 @@ class Call:
                 self.owner.scope.failures.pop(failure, None)
             raise
         finally:
-            internals.set_frame_callback(earlier)
+            dynamo.set_frame_callback(earlier)
             _thread.call = outer
             for code in self._untraced:
-                internals.reopen(code)
+                dynamo.reopen(code)
 
     def answer(self, offer: tuple[Any, ...], caller: CodeType) -> Any:
         frame, scope = offer[0], self.owner.scope
         code, is_first = frame.f_code, frame.f_code is self._first
         # Each frame that is offered costs the host 20 us, so these are not to be offered again.
-        if not is_first and (internals.only_passes_on(frame) or code.co_name == ENTRY):
-            return internals.untraced_frame(with_callees=False, for_good=True)
+        if not is_first and (dynamo.only_passes_on(frame) or code.co_name == ENTRY):
+            return dynamo.untraced_frame(with_callees=False, for_good=True)
         if not is_first and not (id(caller) in _OUR_CODES and _is_model_code(frame)):
-            return internals.untraced_frame(with_callees=True)
+            return dynamo.untraced_frame(with_callees=True)
         _OUR_CODES[id(code)], site = code, (self._callback, id(code))
         if site not in scope.failures:
             scope.traces[site, id(self.owner)] += 1
@@ -130,20 +133,20 @@ class Call:
                 return answer
             scope.failures[site], self._untraced[code] = answer, site
         self._untraced.setdefault(code, None)
-        if is_first or internals.is_resumed(code) or self.owner.module in _modules_in(frame):
+        if is_first or dynamo.is_resumed(code) or self.owner.module in _modules_in(frame):
             self.obstacle = self.obstacle or scope.failures[site]
-        return internals.untraced_frame(with_callees=False)
+        return dynamo.untraced_frame(with_callees=False)
 
     def _trace(self, offer: tuple[Any, ...], is_first: bool) -> Any:
         """The callback's answer, or why there is none."""
-        frame, parts = offer[0], internals.descendants(self.owner.module)
+        frame, parts = offer[0], descendants(self.owner.module)
         kinds = {id(part): kind for part, kind in zip(parts, self.layout.parts, strict=False)}
 
-        def is_cut(module: nn.Module) -> bool:
-            return kinds[id(module)] is None if id(module) in kinds else internals.is_cut(module)
+        def cuts(module: nn.Module) -> bool:
+            return kinds[id(module)] is None if id(module) in kinds else is_cut(module)
 
         def backend(graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            is_whole = is_first and not internals.ends_in_a_cut(graph_module)
+            is_whole = is_first and not ends_in_a_cut(graph_module)
             in_place = self.layout.in_place or (not is_whole and blocks.changes_in_place(self.owner.module))
             return Graph(graph_module, self, Caution.of(graph_module, inputs, in_place)).run
 
@@ -154,7 +157,7 @@ class Call:
         # Sizes that have changed once will change again, and some code can only be traced for fixed ones.
         for any_size in (True, False) if has_changed else (False,):
             try:
-                answer, code = internals.traced_frame(backend, offer, is_cut, any_size=any_size)
+                answer, code = traced_frame(backend, offer, cuts, any_size=any_size)
             except Exception as error:
                 log.debug("%s is not traced", frame.f_code, exc_info=True)
                 reason = _described(error)
@@ -174,7 +177,7 @@ _thread = _Thread()
 @cache
 def _callback_for(kind: tuple[Any, ...]) -> Callable[..., Any]:
     """Dynamo keeps the graphs of each callback apart."""
-    internals.untraced_frame(with_callees=True)  # If that fails, it must be before the block has begun.
+    dynamo.untraced_frame(with_callees=True)  # If that fails, it must be before the block has begun.
 
     def callback(*offer: Any) -> Any:
         assert _thread.call is not None
@@ -202,7 +205,7 @@ def _modules_in(frame: Any) -> list[nn.Module]:
 def _is_model_code(frame: Any) -> bool:
     """An attention processor or a helper is the model's own code. A cache's method is not."""
     code = frame.f_code
-    if internals.is_resumed(code):
+    if dynamo.is_resumed(code):
         return True
     is_special = code.co_name.startswith("__") and code.co_name != "__call__"
     if is_special or code.co_flags & inspect.CO_GENERATOR:

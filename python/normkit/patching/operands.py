@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._torch_internals import surely
+from normkit._torch_internals.eager import surely
 from normkit.declarations.row_norm import MAX_ROW_RANK
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

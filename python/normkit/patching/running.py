@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils.checkpoint import checkpoint
 
-from normkit import _torch_internals as internals
+from normkit._torch_internals.eager import version_of
+from normkit._torch_internals.graphs import checkpoint_options, is_traced_checkpoint
 from normkit.ops.operator import BY_NAME
 from normkit.patching.graph.effects import is_statement
 from normkit.patching.graph.lowering import EXPOSED
@@ -29,9 +30,9 @@ def runnable(
     graph_module = GraphModule(graph_module, copy.deepcopy(graph_module.graph))
     graph = graph_module.graph
     for node in list(graph.nodes):
-        if internals.is_traced_checkpoint(node):
+        if is_traced_checkpoint(node):
             body = getattr(graph_module, node.args[0].target)
-            options = {**node.kwargs, **internals.checkpoint_options(body), "use_reentrant": False}
+            options = {**node.kwargs, **checkpoint_options(body), "use_reentrant": False}
             node.target = _named(partial(_checkpoint, runnable(body, path_of, name_of), options))
             node.args, node.kwargs = node.args[1:], {}
         elif node.op == "call_function":
@@ -127,11 +128,11 @@ def watch_input(result: Tensor, x: Tensor, site: str) -> Tensor:
     if result.grad_fn is None:
         return result
     # This counts x's changes, but does not keep its memory.
-    witness, version = x.detach(), internals.version_of(x)
+    witness, version = x.detach(), version_of(x)
     witness.data = torch.empty(0, dtype=x.dtype, device=x.device)
 
     def check(_: object) -> None:
-        if internals.version_of(witness) != version:
+        if version_of(witness) != version:
             raise RuntimeError(
                 f"the input of {site or 'the model'} was changed in place after the fused operator had "
                 f"kept it for the backward. Write that change as x = x + y, or patch with skip=[{site!r}]"

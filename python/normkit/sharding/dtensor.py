@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from normkit._torch_internals import dtensor_internals
+from normkit._torch_internals.eager import dtensor_internals
 from normkit.ops import OPERATORS, Operator
 from normkit.sharding.propagation import REPLICATED, TensorSpec, shard
 

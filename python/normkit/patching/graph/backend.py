@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from normkit import _torch_internals
-from normkit._torch_internals import Backend
+from normkit._torch_internals.dynamo import Backend, find_backend
 from normkit.patching.graph.fusion import Finding, SkippedAt, fuse
 from normkit.patching.graph.lowering import Caution
 from normkit.patching.graph.rewrite import modules_of
@@ -28,7 +27,7 @@ def compile_backend(backend: str | Backend = "inductor") -> Backend:
     Args:
         backend: A backend's name, or a backend such as ``torchair.get_npu_backend()``.
     """
-    return _FusingBackend(_torch_internals.find_backend(backend), lambda _: skipped_now().kinds)
+    return _FusingBackend(find_backend(backend), lambda _: skipped_now().kinds)
 
 
 def fusing(backend: Backend, skipped_in: SkippedIn) -> Backend:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import traced_tensor, traced_value
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.nodes import arguments, cast_source, in_order, operation, same_memory
 from normkit.patching.graph.rewrite import Rewrite, erase
 from normkit.patching.graph.steps import is_step, norm_step, residual_step

@@ -7,7 +7,12 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from normkit._torch_internals import may_have_been_written, mutates_arguments, traced_tensor, traced_value
+from normkit._torch_internals.graphs import (
+    may_have_been_written,
+    mutates_arguments,
+    traced_tensor,
+    traced_value,
+)
 from normkit.patching.graph.nodes import (
     cast_source,
     custom_operation,

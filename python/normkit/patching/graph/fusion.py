@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from normkit._torch_internals import is_erased
+from normkit._torch_internals.graphs import is_erased
 from normkit.patching.graph import (
     canonical,
     gates,

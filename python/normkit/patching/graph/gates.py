@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit._torch_internals import traced_tensor, traced_value
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.effects import leaves_the_graph, written_by
 from normkit.patching.graph.nodes import (
     arguments,

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.effects import is_undisturbed, narrowest, statements_between
 from normkit.patching.graph.nodes import either_order, only_user, operation, unwidened
 from normkit.patching.graph.rewrite import Rewrite, refuse

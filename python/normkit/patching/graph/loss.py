@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.functional.loss import cross_entropy, token_log_probs
 from normkit.patching.graph.effects import can_read_behind, is_changed_from, is_exposed, narrowest
 from normkit.patching.graph.lowering import EXPOSED

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from normkit._torch_internals import set_traced_value, surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import set_traced_value, traced_tensor, traced_value
 from normkit.patching.graph.effects import is_changed_from, is_exposed, narrowest
 from normkit.patching.graph.nodes import same_memory, same_strides
 from normkit.patching.graph.rewrite import Rewrite, erase

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit._torch_internals import traced_tensor, traced_value
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.effects import can_read_behind, is_undisturbed
 from normkit.patching.graph.nodes import either_order, operation, unwidened
 from normkit.patching.graph.rewrite import Rewrite, refuse

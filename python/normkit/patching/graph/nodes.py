@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.operands import KERNEL_DTYPES
 
 _TORCH_MODULES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import set_traced_value, surely, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import set_traced_value, traced_value
 from normkit.declarations.norm_rope import MAX_HEAD
 from normkit.patching.graph.effects import narrowest
 from normkit.patching.graph.nodes import arguments, is_reshape, operation, permutation, same_shape, unwidened

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import traced_tensor, traced_value
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.functional.rms_norm import default_epsilon
 from normkit.patching.graph.nodes import (
     arguments,

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.nodes import (
     arguments,
     is_last_axis,

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit._torch_internals import surely, traced_tensor, traced_value
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.effects import is_undisturbed, leaves_the_graph, narrowest
 from normkit.patching.graph.nodes import (
     either_order,

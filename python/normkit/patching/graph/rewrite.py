@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from normkit._torch_internals import run_on_traced_values, set_traced_value, traced_tensor, traced_value
+from normkit._torch_internals.graphs import (
+    run_on_traced_values,
+    set_traced_value,
+    traced_tensor,
+    traced_value,
+)
 from normkit.patching.graph.effects import is_undisturbed, leaves_the_graph, written_by
 from normkit.patching.graph.nodes import custom_operation, is_einops, operation
 from normkit.patching.graph.steps import STEPS

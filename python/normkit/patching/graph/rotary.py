@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normkit._torch_internals import (
+from normkit._torch_internals.eager import surely
+from normkit._torch_internals.graphs import (
     run_on_traced_values,
     set_traced_value,
-    surely,
     traced_tensor,
     traced_value,
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit._torch_internals import traced_tensor
+from normkit._torch_internals.graphs import traced_tensor
 from normkit.patching.graph.effects import written_by
 from normkit.patching.graph.gates import activation_of
 from normkit.patching.graph.nodes import either_order, in_order, operation, same_memory, unwidened

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from normkit._torch_internals import log_softmax_backward, softmax_backward
+from normkit._torch_internals.eager import log_softmax_backward, softmax_backward
 from normkit.ops.softmax import (
     CONFUSION_SOFTMAX_GRAD,
     LOG_SOFTMAX_GRAD,

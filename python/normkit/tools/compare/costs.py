@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit import _torch_internals
+from normkit._torch_internals.eager import current_autograd_number, next_autograd_number
 from normkit.patching.running import MODULE_OF_NODE
 from normkit.tools.compare import rates
 from normkit.tools.compare.dispatcher import Watcher, is_view, name_of, tensors_in
@@ -137,8 +137,8 @@ class _Owners:
         self._makers: list[str] = []
 
     def now(self) -> str:
-        name, node = self._on_the_stack(), _torch_internals.current_autograd_number()
-        newest = _torch_internals.next_autograd_number() - 1
+        name, node = self._on_the_stack(), current_autograd_number()
+        newest = next_autograd_number() - 1
         # A reentrant checkpoint makes its nodes in the backward.
         if (node is None or name is not None) and (not self._numbers or newest > self._numbers[-1]):
             self._numbers.append(newest)

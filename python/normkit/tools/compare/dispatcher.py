@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-from normkit import _torch_internals
+from normkit._torch_internals import dynamo
+from normkit._torch_internals.eager import arguments_of
 from normkit.patching.operands import is_ordinary
 
 
@@ -36,7 +37,7 @@ def name_of(operator: Any) -> str:
 
 
 def by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip((argument.name for argument in arguments_of(operator)), args, strict=False)) | kwargs
 
 
 def is_view(operator: Any) -> bool:
@@ -80,9 +81,9 @@ def npu_gradients_on_cpu() -> Iterator[None]:
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Under a watcher, the user's ``torch.compile`` would give its code up for good. patch still traces."""
-    is_off = _torch_internals.is_dynamo_off()
+    is_off = dynamo.is_dynamo_off()
     with (
         torch.compiler.set_stance("force_eager"),
-        mock.patch.object(_torch_internals, "is_dynamo_off", return_value=is_off),
+        mock.patch.object(dynamo, "is_dynamo_off", return_value=is_off),
     ):
         yield

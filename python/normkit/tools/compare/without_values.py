@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from normkit._torch_internals import accelerator
+from normkit._torch_internals.eager import accelerator
 from normkit.patching.operands import is_ordinary
 from normkit.tools.compare.dispatcher import (
     Watcher,

@@ -15,7 +15,7 @@ import torch_npu
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from normkit._torch_internals import hidden_from_dynamo
+from normkit._torch_internals.eager import hidden_from_dynamo
 from normkit.aclnn.npu import PLAIN_FORMATS
 from normkit.tools.virtual.npu_formulas import FORMULAS, WIDER_THAN_CPU
 
