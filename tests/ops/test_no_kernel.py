@@ -1,6 +1,7 @@
 """The functions take what PyTorch's take, and hand PyTorch what has no kernel."""
 
 import io
+import itertools
 import os
 from unittest import mock
 
@@ -128,6 +129,23 @@ def test_disabled_calls_reach_no_operator_and_no_kernel(monkeypatch):
     assert not run.launches
     with pytest.raises(ValueError, match="cos must be"):
         normkit.norm_rope(inputs[0], torch.ones(5, 1), torch.ones(5, 1))
+
+
+def test_disabled_calls_take_and_refuse_what_the_others_do(monkeypatch):
+    x, head, targets = randn(3, 8), randn(5, 8), torch.tensor([0, 1, 4])
+
+    def results():
+        with pytest.raises(ValueError, match="targets must be from 0 to 7"):
+            normkit.cross_entropy(x, targets + 4)
+        with pytest.raises(TypeError, match="temperature gets no gradient"):
+            normkit.token_log_probs(x, targets, temperature=torch.tensor(2.0, requires_grad=True))
+        dtypes = itertools.product([torch.float32, torch.bfloat16, torch.float16], repeat=3)
+        norms = [normkit.layer_norm(x.to(a), 8, head[0].to(b), head[1].to(c)) for a, b, c in dtypes]
+        return normkit.linear_log_probs(x.bfloat16(), head, targets), norms
+
+    expected = results()
+    monkeypatch.setenv("NORMKIT_DISABLE", "1")
+    torch.testing.assert_close(results(), expected)
 
 
 def nested(layout):

@@ -110,6 +110,34 @@ def test_other_losses_stay_as_they_are(name):
     assert (passes.logits, list(report.skipped)) == ([], ["blocks.0/loss"] * (name in REPORTED))
 
 
+@pytest.mark.parametrize("without_gradient", ["entropy", "log_probs"])
+@pytest.mark.parametrize("logits", [lambda x: x, lambda x: x.sin(), lambda x: x[:, :5]])
+def test_an_entropy_joins_no_pass_of_another_grad_mode(without_gradient, logits):
+    def function(x, targets):
+        x = logits(x)
+        with torch.set_grad_enabled(without_gradient != "log_probs"):
+            log_probs = x.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+        with torch.set_grad_enabled(without_gradient != "entropy"):
+            entropy = x.logsumexp(-1) - (x.softmax(-1) * x).sum(-1)
+        return log_probs * entropy
+
+    *results, passes, report = run(function, torch.float32, True)
+    torch.testing.assert_close(results, run(function, torch.float32, False)[:2])
+    assert sorted(report.fused.values()) == ["entropy(logits)", "log_probs(logits, targets)"]
+    assert len(passes.logits) == 2
+
+
+def test_an_entropy_that_is_refused_is_not_reported_as_fused():
+    def function(x, targets):
+        log_probs, chances = x.log_softmax(-1).gather(-1, targets[..., None])[..., 0], x.softmax(-1)
+        return log_probs * (x.logsumexp(-1) - (chances * x).sum(-1)), chances
+
+    model = model_of(lambda self, *given: function(*given))
+    report, given = normkit.patch(model), (torch.randn(2, 5, 8), torch.randint(8, (2, 5)))
+    torch.testing.assert_close(model(*given), function(*given))
+    assert (list(report.fused.values()), len(report.skipped)) == (["log_probs(logits, targets)"], 1)
+
+
 def test_a_target_out_of_range_is_an_error():
     model = model_of(lambda self, x, targets: x.log_softmax(-1).gather(-1, targets))
     normkit.patch(model)

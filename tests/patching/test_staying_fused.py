@@ -171,6 +171,15 @@ def test_disabling_everything_gives_the_stock_bits(monkeypatch, calls):
     assert not calls
 
 
+@pytest.mark.parametrize("setting", ["true", "gate,rotory"])
+def test_a_setting_that_names_nothing_is_a_warning(setting, monkeypatch):
+    monkeypatch.setenv("NORMKIT_DISABLE", setting)
+    with pytest.warns(
+        RuntimeWarning, match=f"NORMKIT_DISABLE has '{setting.split(',')[-1]}', which names no"
+    ):
+        normkit.patch(Model())
+
+
 def test_a_skip_that_names_nothing_is_refused():
     with pytest.raises(ValueError, match="skip has 'rotry', which names no module and is none of norm, "):
         normkit.patch(Model(), skip=["rotry"])

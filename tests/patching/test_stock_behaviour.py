@@ -169,6 +169,50 @@ def test_a_sum_of_frozen_tensors_needs_no_gradient(returned, calls):
     assert calls
 
 
+def adds_to_the_sum(self, x):
+    total = x + self.linear(x)
+    total += self.linear(self.extra(total))
+    return total
+
+
+def returns_a_view_of_the_sum(self, x):
+    total = x + self.linear(x)
+    return self.norm(total), total.view(x.shape)
+
+
+@pytest.mark.parametrize("forward", [adds_to_the_sum, returns_a_view_of_the_sum])
+def test_a_residual_sum_may_be_changed_after_its_norm(forward, calls):
+    def run(model):
+        output = model.bfloat16()(x := rows(torch.bfloat16))
+        backpropagate(output[1].add_(output[0]) if isinstance(output, tuple) else output)
+        return x.grad
+
+    torch.testing.assert_close(*both(forward, run, partial(nn.RMSNorm, 8)), rtol=0.03, atol=0.03)
+    assert [call["y"] is not None for call in calls] == [True]
+
+
+def test_a_failed_assert_raises_what_it_does_in_stock_code(calls):
+    def forward(self, x):
+        assert (self.norm(x) > 100).all(), "too small"
+
+    normkit.patch(model := model_of(forward))
+    with pytest.raises(AssertionError, match="too small"):
+        model(rows())
+    assert calls
+
+
+def test_calls_that_no_pattern_reads_keep_their_keywords(calls):
+    def forward(self, x):
+        steps, zeros = torch.full([8], 0.01), torch.zeros(8, dtype=torch.int32)
+        weight = torch.fake_quantize_per_channel_affine(
+            self.linear.weight, steps, zeros, axis=0, quant_min=-128, quant_max=127
+        )
+        return F.linear(self.norm(x), weight).swapaxes(axis0=0, axis1=1)
+
+    torch.testing.assert_close(*both(forward, gradients))
+    assert calls
+
+
 class Cube(torch.autograd.Function):
     factor = 1.0
 
@@ -405,7 +449,11 @@ def test_a_rotary_table_that_is_trained_gets_its_gradient_and_the_same_bits_with
             assert torch.equal(model(rows(), table(leaf)), output)
         return output, leaf.grad, model.blocks[0].norm.weight.grad
 
-    torch.testing.assert_close(*both(forward, results))
+    stock, patched = model_of(forward), model_of(forward)
+    report = normkit.patch(patched)
+    torch.testing.assert_close(results(patched), results(stock))
+    assert "rotary(norm(x))" not in report.kinds
+    assert "its tables need a gradient" in str(report)
 
 
 def test_the_shared_graphs_keep_no_model_and_no_input_alive():

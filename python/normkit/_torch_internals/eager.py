@@ -21,8 +21,6 @@ else:
 
 
 below_autograd = find("_C._AutoDispatchBelowAutograd")
-softmax_backward = find("_softmax_backward_data")
-log_softmax_backward = find("_log_softmax_backward_data")
 _functorch_active = find("_C._are_functorch_transforms_active")
 
 
@@ -103,7 +101,7 @@ has_function_modes = find("_C._is_torch_function_mode_enabled")
 without_function_modes = find("_C.DisableTorchFunction")
 next_autograd_number = find("_C._autograd._get_sequence_nr")
 _current_autograd_node = find("_C._current_autograd_node")
-_top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_top_saved_tensors_hooks = getattr(find("_C._autograd"), "_top_saved_tensors_default_hooks", None)
 
 
 def current_autograd_number() -> int | None:

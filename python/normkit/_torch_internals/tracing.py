@@ -28,7 +28,7 @@ def traced_frame(
         **dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), sys.maxsize),
         **dict.fromkeys(("allow_empty_graphs", "allow_unspec_int_on_nn_module"), True),
         **dict.fromkeys(("skip_fsdp_guards", "error_on_recompile", "capture_scalar_outputs"), False),
-        "record_runtime_overhead": False,
+        **dict.fromkeys(("record_runtime_overhead", "rewrite_assert_with_torch_assert"), False),
     }
     frame, cache_entry, frame_state = offer
     with convert_frame.compile_lock, ExitStack() as stack:

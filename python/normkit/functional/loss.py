@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
 from normkit._torch_internals.eager import transforms_active
 from normkit.backend import current_backend
@@ -19,8 +18,13 @@ from normkit.ops.loss import TOKEN_LOG_PROBS, scores
 
 @fx.wrap
 def _plain_scores(*args: Any) -> Any:
-    plain.check(TOKEN_LOG_PROBS, *args)
-    return scores(*args)
+    call = _checked_call(*args)
+    logits = call.data if call.weight is None else call.whole_logits()
+    options = call.temperature, call.ignore_index, call.with_entropy
+    plain.check(TOKEN_LOG_PROBS, logits, call.targets, *options)
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        _check_targets(call.targets, logits.size(-1), call.ignore_index)
+    return scores(logits, call.targets, *options)
 
 
 def token_log_probs(
@@ -87,8 +91,7 @@ def _score(
 ) -> Any:
     """``floats`` has the logits, or what makes them."""
     if plain.needs_plain_pytorch(*floats.values(), targets):
-        logits = floats["logits"] if "logits" in floats else functional.linear(*floats.values())
-        results = _plain_scores(logits, targets, temperature, ignore_index, with_entropy)
+        results = _plain_scores(floats, targets, temperature, ignore_index, with_entropy)
     else:
         results = _run(_checked_call(floats, targets, temperature, ignore_index, with_entropy))
     return (results[0], results[1]) if with_entropy else results[0]

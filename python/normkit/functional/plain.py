@@ -120,6 +120,15 @@ def _affine(values: Tensor, factor: Tensor | None, addend: Tensor | None, offset
 
 
 @fx.wrap
+def _in_one_dtype(weight: Tensor | None, bias: Tensor | None, x: Tensor) -> list[Tensor | None]:
+    """PyTorch's layer norm takes both in x's dtype, or both in float32 beside a 16-bit x."""
+    if (weight is None or weight.dtype == x.dtype) and (bias is None or bias.dtype == x.dtype):
+        return [weight, bias]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return [None if weight is None else weight.to(dtype), None if bias is None else bias.to(dtype)]
+
+
+@fx.wrap
 def _normalised(x: Tensor, eps: float, norm: str) -> Tensor:
     if norm != "layer" and norm != "rms":
         raise ValueError(f"norm must be one of 'layer', 'rms', got '{norm}'")
@@ -199,7 +208,8 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return functional.layer_norm(x, normalized_shape, weight, bias, eps)
+    vectors = _in_one_dtype(weight, bias, x)
+    return functional.layer_norm(x, normalized_shape, vectors[0], vectors[1], eps)
 
 
 def rms_norm(

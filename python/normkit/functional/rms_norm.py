@@ -14,6 +14,7 @@ from normkit.ops import checks
 from normkit.ops.row_norm import ROW_NORM
 
 # A drop-in follows the installed PyTorch. Before 2.7 the default eps was x's dtype's, and weight promoted x.
+# Before 2.9 the result kept x's order in memory.
 _KEEPS_ORDER = torch.__version__ < "2.9"
 _EPSILON = torch.finfo(torch.float32).eps
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

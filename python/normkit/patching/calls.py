@@ -12,7 +12,7 @@ from normkit._torch_internals.eager import current_autograd_number, hidden_from_
 from normkit._torch_internals.modules import descendants, forwards_or_cuts
 from normkit.functional.rms_norm import rms_norm
 from normkit.patching import blocks
-from normkit.patching.choices import Choices
+from normkit.patching.choice_log import ChoiceLog
 from normkit.patching.frames import Call, Layout
 from normkit.patching.graph.fusion import Finding
 from normkit.patching.graph.skipping import skipped_now
@@ -29,7 +29,7 @@ class TracedCalls:
         self.module, self.active, self.name, self.scope = module, True, "", Scope(PatchReport())
         self.in_place = False
         """Whether code around it, in the same block, may change a tensor in place."""
-        self.choices = Choices()
+        self.choices = ChoiceLog()
         self.shown: set[object] = set()
         """The outcomes that the report has been told of."""
 
@@ -62,7 +62,8 @@ class TracedCalls:
     def _choose(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """This depends on the call and the model as it is now. None stands for the stock code."""
         if not self.active:
-            return self.remove()
+            self.remove()
+            return None
         module, skipped, stock = (
             self.module,
             skipped_now(self.scope.skip),
@@ -109,8 +110,9 @@ class TracedCalls:
         return result if is_kept_anyway(x) else watch_input(result, x, self.name)
 
     def _fall_back(self, reason: str) -> Any:
-        """The module's own lines run unfused. Its parts are still traced, each by itself."""
+        """Chooses the stock code for the module's own lines. Its parts are still traced, one by one."""
         self._note(Finding((), "norm", obstacle=reason))
+        return None
 
     def _note(self, finding: Finding) -> None:
         if (outcome := (torch.is_grad_enabled(), finding)) not in self.shown:

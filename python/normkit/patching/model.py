@@ -1,12 +1,13 @@
 """normkit.patch and normkit.unpatch."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
 from normkit.patching import blocks
 from normkit.patching.forward import PatchedForward, is_out_of_reach, patched_forward
-from normkit.patching.graph.skipping import KINDS, parse_skip, pattern_of
+from normkit.patching.graph.skipping import KINDS, disabled_by_name, parse_skip, pattern_of
 from normkit.patching.hub_kernels import keep_patches_through_train, stop_keeping_patches
 from normkit.patching.model_loss import hand_back_loss, take_over_loss
 from normkit.patching.report import PatchReport
@@ -95,13 +96,21 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
 
 
-def _checked(skip: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
-    entries = (skip,) if isinstance(skip, str) else tuple(skip)
+def _checked(skip: Iterable[str], names: Collection[str]) -> tuple[str, ...]:
+    def names_nothing(entry: str) -> bool:
+        return entry not in KINDS and not any(map(parse_skip((entry,)).has, names))
+
+    entries = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+    complaint = f"which names no module and is none of {', '.join(KINDS)}"
     for entry in entries:
         if not isinstance(entry, str):
             raise TypeError(f"skip must hold strings, got {type(entry).__name__}")
-        if entry not in KINDS and not any(map(parse_skip((entry,)).has, names)):
-            raise ValueError(f"skip has {entry!r}, which names no module and is none of {', '.join(KINDS)}")
+        if names_nothing(entry):
+            raise ValueError(f"skip has {entry!r}, {complaint}")
+    # Only a warning, since the setting may be meant for another model of the process.
+    for entry in filter(names_nothing, disabled_by_name()):
+        message = f"NORMKIT_DISABLE has {entry!r}, {complaint}. The value 1 disables everything"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return entries
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from normkit.patching import blocks, forward
-from normkit.patching.choices import Choices
+from normkit.patching.choice_log import ChoiceLog
 from normkit.patching.forward import PatchedForward, patched_forward
 from normkit.patching.model import install
 from normkit.patching.report import PatchReport
@@ -82,4 +82,4 @@ _NAMES: dict[str, dict[str, Any]] = {
 for _module, _names in _NAMES.items():
     sys.modules[f"{__package__}.{_module}"] = ModuleType(f"{__package__}.{_module}")
     vars(sys.modules[f"{__package__}.{_module}"]).update(_names)
-vars(forward)["Choices"] = Choices
+vars(forward)["Choices"] = ChoiceLog

@@ -20,7 +20,6 @@ _FUNCTIONS: dict[str | None, Any] = {
     **dict.fromkeys(("true_divide", "divide"), torch.div),
     **{"multiply": torch.mul, "subtract": torch.sub, "negative": torch.neg},
 }
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _ROOTS = {0.5: torch.sqrt, -0.5: torch.rsqrt}
 
 
@@ -31,13 +30,12 @@ def unread_output(node: Node) -> None:
 
 
 def synonym(node: Node) -> None:
-    """``concat(parts, axis=1)`` is ``cat(parts, dim=1)``, and ``x / y`` is ``div(x, y)``."""
+    """``concat`` is ``cat``, and ``x / y`` is ``div(x, y)``."""
     name = operation(node)
     is_quotient = name == "truediv" and traced_tensor(node.args[0]) is not None
-    if name in _FUNCTIONS or is_quotient:
+    # swapaxes has keywords of its own.
+    if (name in _FUNCTIONS or is_quotient) and not (name == "swapaxes" and node.kwargs):
         node.op, node.target = "call_function", _FUNCTIONS.get(name, torch.div)
-    if name is not None and node.kwargs:
-        node.kwargs = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
 
 
 def power(node: Node) -> None:
@@ -47,8 +45,9 @@ def power(node: Node) -> None:
     spellings: list[Any] = [(operator.pow, x, 2) for x in squared]
     spellings += [(_ROOTS[p], x) for x, p in in_order(node, "pow") if type(p) is float and p in _ROOTS]
     for function, x, *others in spellings:
-        # Under autocast a power is computed in float32, and a product is not.
-        if getattr(traced_tensor(x), "dtype", None) in ((torch.float32,) if squared else KERNEL_DTYPES):
+        # Under autocast a power is computed in float32, and a product or a square root is not.
+        dtypes = (torch.float32,) if squared else KERNEL_DTYPES
+        if (tensor := traced_tensor(x)) is not None and traced_value(node).dtype == tensor.dtype in dtypes:
             node.op, node.target, node.args = "call_function", function, (x, *others)
 
 

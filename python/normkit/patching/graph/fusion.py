@@ -23,7 +23,7 @@ from normkit.patching.graph import (
     rotary,
     signs,
 )
-from normkit.patching.graph.lowering import Caution, is_lone_layer_norm, lower
+from normkit.patching.graph.lowering import Caution, is_lone_layer_norm, lower, trains_its_tables
 from normkit.patching.graph.rewrite import FUSED, REFUSAL, modules_of
 from normkit.patching.graph.skipping import EVERY_KIND
 from normkit.patching.graph.steps import KIND_OF, STEPS, expression, has_any, total_step
@@ -59,6 +59,7 @@ _SPELLINGS: list[Pattern] = [
     canonical.power,
     canonical.addcmul,
 ]
+_TRAINED_TABLES = "its tables need a gradient, so it also runs unfused; skip=['rotary'] is faster"
 
 
 class Finding(NamedTuple):
@@ -90,7 +91,9 @@ def _sweep(graph: Graph, patterns: list[Pattern], is_open: Callable[[Node], bool
 
 def _findings(graph: Graph, skipped_at: SkippedAt) -> Iterator[Finding]:
     for node in graph.nodes:
-        if node.target in STEPS and node.target is not total_step:
+        if node.target in STEPS and trains_its_tables(node):
+            yield Finding(modules_of(node), "rotary", obstacle=_TRAINED_TABLES)
+        elif node.target in STEPS and node.target is not total_step:
             what = "norm" if has_any(node, "norm") else KIND_OF[node.target]
             yield Finding(modules_of(node), what, None if is_lone_layer_norm(node) else expression(node))
         if FUSED in node.meta:

@@ -10,7 +10,13 @@ from torch.fx import Node
 from normkit._torch_internals.eager import surely
 from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.functional.loss import cross_entropy, token_log_probs
-from normkit.patching.graph.effects import can_read_behind, is_changed_from, is_exposed, narrowest
+from normkit.patching.graph.effects import (
+    can_read_behind,
+    is_changed_from,
+    is_exposed,
+    is_undisturbed,
+    narrowest,
+)
 from normkit.patching.graph.lowering import EXPOSED
 from normkit.patching.graph.nodes import (
     arguments,
@@ -50,18 +56,18 @@ def cross_entropy_call(node: Node) -> None:
     given, targets, weight, average, ignored, reduce, reduction, smoothing = arguments(node, *names)
     labels, logits = traced_tensor(targets), traced_tensor(given)
     if weight is not None or smoothing or labels is None or labels.dtype != torch.int64:
-        return refuse(node, "loss", "it has class weights, label smoothing or soft targets")
+        refuse(node, "loss", "it has class weights, label smoothing or soft targets")
+        return
     is_fit = logits is not None and has_kernel(logits) and logits.dim() > 1 and surely(logits.stride(1) == 1)
     if not is_fit or (average, reduce) != (None, None):
-        return refuse(
-            node, "loss", "no kernel takes its logits, as in float64 or with the classes apart in memory"
-        )
+        refuse(node, "loss", "no kernel takes its logits, as in float64 or with the classes apart in memory")
+        return
     rewrite = Rewrite(node)
     source, temperature = _logits(given, rewrite)
     source = source if labels.dim() == 1 else rewrite.call("movedim", source, 1, -1)
     options = temperature, -100 if ignored is None else ignored, reduction or "mean"
     call = _call(rewrite, _cross_entropy, source, targets, *options)
-    return _finish(rewrite, call, call, "cross_entropy(logits, targets)")
+    _finish(rewrite, call, call, "cross_entropy(logits, targets)")
 
 
 def gathered(node: Node) -> None:
@@ -114,10 +120,11 @@ def entropy(node: Node) -> None:
         if (call := _pass_to_join(source, temperature, node)) is None:
             call = _call(rewrite, _log_probs, source, None, temperature, True)
         else:
-            call.update_arg(3, True)
             expression = f"log_probs(logits, targets), {expression}"
         result = rewrite.call(getitem, call, -1)
-        _finish(rewrite, call, result if total is not None else rewrite.call(torch.neg, result), expression)
+        signed = result if total is not None else rewrite.call(torch.neg, result)
+        if _finish(rewrite, call, signed, expression):
+            call.update_arg(3, True)
         return
 
 
@@ -176,12 +183,9 @@ def _over_classes(node: Any, name: str) -> Any:
 def _pass_to_join(logits: Node, temperature: float, reader: Node) -> Node | None:
     for call in reader.graph.find_nodes(op="call_function", target=_log_probs):
         source, index, its_temperature, _ = call.args
-        if (
-            same_value(source, logits)
-            and its_temperature == temperature
-            and index is not None
-            and call < reader
-        ):
+        is_same = same_value(source, logits) and its_temperature == temperature and index is not None
+        earlier = [call] if source is logits else [call, source, logits]
+        if is_same and call < reader and is_undisturbed(earlier, [logits], reader):
             return call  # type: ignore[no-any-return]
     return None
 
@@ -194,10 +198,10 @@ def _call(rewrite: Rewrite, function: Any, logits: Node, *others: Any) -> Node:
     return call
 
 
-def _finish(rewrite: Rewrite, call: Node, result: Any, expression: str) -> None:
+def _finish(rewrite: Rewrite, call: Node, result: Any, expression: str) -> bool:
     stock = traced_value(rewrite.result)
-    call.meta[FUSED] = "loss", expression
     result = rewrite.cast(result, stock.dtype)
-    rewrite.finish(
-        rewrite.call("unsqueeze", result, -1) if traced_value(result).dim() < stock.dim() else result, "loss"
-    )
+    result = rewrite.call("unsqueeze", result, -1) if traced_value(result).dim() < stock.dim() else result
+    if is_done := rewrite.finish(result, "loss"):
+        call.meta[FUSED] = "loss", expression
+    return is_done

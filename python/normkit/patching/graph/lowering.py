@@ -54,6 +54,12 @@ def is_lone_layer_norm(step: Node) -> bool:
     return has_any(step, "stock_shape") and narrowest(step.kwargs["x"], step) is step.kwargs["x"]
 
 
+def trains_its_tables(step: Node) -> bool:
+    """Whether this is a rotation whose cos or sin needs a gradient, which no kernel gives."""
+    tables = (traced_value(step.kwargs[name]) for name in ("cos", "sin") if is_step(step, rotary_step))
+    return traced_value(step).requires_grad and any(table.requires_grad for table in tables)  # type: ignore[no-any-return]
+
+
 def lower(step: Node, caution: Caution) -> None:
     if is_step(step, rotary_step):
         _lower_rotary(step, caution)
@@ -145,6 +151,9 @@ def _lower_rows(step: Node, caution: Caution) -> None:
     )
     if total is not None:
         summed = call.call(getitem, results, 1)
+        # The backward reads the sum, where the stock one may read only a float32 copy.
+        if stock.requires_grad and (is_changed_from(step, [total]) or is_exposed(total)):
+            summed = call.call("clone", summed)
         if stock.requires_grad and not traced_value(total).requires_grad:
             summed = call.call("detach", summed)
         total.replace_all_uses_with(call.as_stock(summed, traced_value(total)))
@@ -182,7 +191,7 @@ def _lower_rotary(step: Node, caution: Caution) -> None:
         )
 
     out = rotated(*operands)
-    if stock.requires_grad and any(traced_value(table).requires_grad for table in (cos, sin)):
+    if trains_its_tables(step):
         # That was the reference, which gives the gradients. A pass without them gets the kernel's bits.
         zero = call.call(torch.sub, out, call.call("detach", out))
         out = call.call(torch.add, rotated(*(node and call.call("detach", node) for node in operands)), zero)

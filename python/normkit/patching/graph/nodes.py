@@ -13,6 +13,7 @@ from normkit.patching.operands import KERNEL_DTYPES
 
 _TORCH_MODULES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def operation(node: object) -> str | None:
@@ -38,7 +39,8 @@ def is_einops(node: Node) -> bool:
 
 def arguments(node: Node, *names: str) -> list[Any]:
     """The first arguments, however they were passed, with None for those left out."""
-    return [node.args[i] if i < len(node.args) else node.kwargs.get(name) for i, name in enumerate(names)]
+    named = {_NUMPY_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+    return [node.args[i] if i < len(node.args) else named.get(name) for i, name in enumerate(names)]
 
 
 def in_order(node: object, name: str) -> list[tuple[Any, Any]]:

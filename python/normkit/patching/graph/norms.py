@@ -69,13 +69,8 @@ def norm_operator(node: Node) -> None:
     if custom_operation(call) == "npu.npu_rms_norm":
         x, weight, eps = arguments(call, "input", "gamma", "epsilon")
         _found(node, x, "rms", 1e-6 if eps is None else eps, call, weight=weight)
-    elif custom_operation(call) == "normkit.layer_norm_v3":
-        names = ("x", "gamma", "beta", "begin_norm_axis", "begin_params_axis", "epsilon")
-        x, weight, bias, axis, _, eps = arguments(call, *names)
-        if axis == -1:
-            _found(node, x, "layer", eps, call, weight=weight, bias=bias)
     elif custom_operation(call) == "normkit.row_norm":
-        names = ("x", "y", "gate", "scale", "shift", "weight", "bias", "epsilon", "norm")  # type: ignore[assignment]
+        names = ("x", "y", "gate", "scale", "shift", "weight", "bias", "epsilon", "norm")
         x, *others, weight, bias, eps, norm = arguments(call, *names)
         if not any(others):
             _found(node, x, norm or "layer", 1e-5 if eps is None else eps, call, weight=weight, bias=bias)

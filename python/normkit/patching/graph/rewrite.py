@@ -71,8 +71,8 @@ class Rewrite:
 
     def finish(
         self, new: Node, what: str, absorbed: Sequence[Node] = (), writes: Sequence[Node] = ()
-    ) -> None:
-        """Replace the result, unless it or its operands would differ.
+    ) -> bool:
+        """Replace the result, unless it or its operands would differ. Returns whether it was replaced.
 
         Args:
             what: A name for the report, should the answer be no.
@@ -89,9 +89,10 @@ class Rewrite:
             reason = "one of its intermediate results is returned, or is used after a cut"
         else:
             self.commit(new, writes)
-            return
+            return True
         refuse(self.result, what, reason)
         self.abandon()
+        return False
 
     def commit(self, new: Node, writes: Sequence[Node] = ()) -> None:
         self.result.replace_all_uses_with(new)

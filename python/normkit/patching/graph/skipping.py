@@ -24,11 +24,19 @@ def skipped_now(skip: tuple[str, ...] = ()) -> Skipped:
     return parse_skip(skip, os.environ.get("NORMKIT_DISABLE", ""))
 
 
+def disabled_by_name() -> list[str]:
+    return _entries_of(os.environ.get("NORMKIT_DISABLE", ""))
+
+
+def _entries_of(setting: str) -> list[str]:
+    return [] if setting in ("0", "1") else setting.replace(",", " ").split()
+
+
 @lru_cache(maxsize=256)
 def parse_skip(skip: tuple[str, ...], setting: str = "") -> Skipped:
     if setting == "1":
         return Skipped(EVERY_KIND, re.compile(""))
-    entries = {*skip, *setting.replace(",", " ").split()} - ({"0"} if setting == "0" else set())
+    entries = {*skip, *_entries_of(setting)}
     patterns = [translate(entry + within) for entry in entries - EVERY_KIND for within in ("", ".*")]
     return Skipped(EVERY_KIND & entries, re.compile("|".join(patterns)) if patterns else None)
 

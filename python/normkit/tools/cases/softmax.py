@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from normkit._torch_internals.eager import log_softmax_backward, softmax_backward
 from normkit.ops.softmax import (
     CONFUSION_SOFTMAX_GRAD,
     LOG_SOFTMAX_GRAD,
@@ -67,11 +66,11 @@ def _log_softmax_peer(logits: Tensor, axes: Sequence[int]) -> PeerRun:
 
 
 def _softmax_grad_peer(softmax: Tensor, grad: Tensor, axes: Sequence[int]) -> PeerRun:
-    return lambda: [softmax_backward(grad, softmax, axes[0], grad.dtype)]
+    return lambda: [torch.ops.aten._softmax_backward_data(grad, softmax, axes[0], grad.dtype)]
 
 
 def _log_softmax_grad_peer(grad: Tensor, x: Tensor, axis: Sequence[int]) -> PeerRun:
-    return lambda: [log_softmax_backward(grad, x, axis[0], grad.dtype)]
+    return lambda: [torch.ops.aten._log_softmax_backward_data(grad, x, axis[0], grad.dtype)]
 
 
 def _confusion_peer(grad: Tensor, x: Tensor) -> PeerRun:

@@ -8,7 +8,7 @@ from typing import Any
 from normkit._torch_internals.eager import current_pack_hook, next_autograd_number
 
 
-class Choices:
+class ChoiceLog:
     """Without this a recomputation would save other tensors, as after a hook has come or gone.
 
     Autograd numbers its nodes in order, and the node that asks for a recomputation was made in the call that
