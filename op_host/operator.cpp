@@ -55,28 +55,16 @@ void CheckOutputs(const gert::TilingContext& context, const Call& call) {
 
 }  // namespace
 
-ElementType TypeOf(const Operand& operand) {
-    switch (operand.dtype) {
-        case Dtype::kFloat32:
-            return ElementType::kFloat32;
-        case Dtype::kFloat16:
-            return ElementType::kFloat16;
-        case Dtype::kBfloat16:
-            return ElementType::kBfloat16;
-        default:
-            return ElementType::kAbsent;
-    }
-}
-
 Chip ChipOf(const gert::TilingContext& context) {
     Require(context.GetPlatformInfo() != nullptr, "CANN gave tiling no platform information");
     const platform_ascendc::PlatformAscendC platform(context.GetPlatformInfo());
     Chip chip{platform.GetCoreNumAiv(), 0};
     platform.GetCoreMemSize(platform_ascendc::CoreMemType::UB, chip.unifiedBufferBytes);
     platform.GetCoreMemSize(platform_ascendc::CoreMemType::L2, chip.cacheBytes);
-    constexpr uint64_t kLeastBytes = uint64_t{128} * 1024;
+    // The plans with a fixed layout take up to 168 KiB.
+    constexpr uint64_t kLeastBytes = uint64_t{176} * 1024;
     Require(chip.cores > 0 && chip.unifiedBufferBytes >= kLeastBytes,
-            "the chip must have vector cores and a Unified Buffer of at least 128 KiB, got ", chip.cores,
+            "the chip must have vector cores and a Unified Buffer of at least 176 KiB, got ", chip.cores,
             " cores and ", chip.unifiedBufferBytes, " bytes");
     return chip;
 }

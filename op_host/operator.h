@@ -4,12 +4,11 @@
 #include <cstdint>
 
 #include "../op_graph/cann_context.h"
+#include "element_type.h"
 #include "planning.h"
 #include "register/op_def_registry.h"
 
 namespace nk {
-
-ElementType TypeOf(const Operand& operand);
 
 void Declare(ops::OpDef& def, const Description& op);
 ge::graphStatus InferShapesOf(const Description& op, gert::InferShapeContext* context);

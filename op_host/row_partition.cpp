@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "../op_graph/refusal.h"
 #include "cost.h"
 
 namespace nk {
@@ -388,6 +389,7 @@ TileShape PartitionRows(const RowGeometry& geometry, const KernelCosts& costs, c
                         const Chip& chip, RowPartition& partition) {
     const Planner planner(geometry, costs, bytesNeeded, chip);
     const Candidate best = planner.Best();
+    Require(best.cycles < kNever, "no tile of these rows fits the Unified Buffer");
     planner.Describe(best, partition);
     return best.tile;
 }

@@ -101,6 +101,7 @@ int64_t SliceWidth(RowProblem& given, bool backward, const Chip& chip) {
     most = problem.keepsRows
                ? most
                : WidestSlice(problem, backward, step, std::min(widest, kWidestSummedSlice), chip);
+    Require(most > 0, "no slice of these rows fits the Unified Buffer");
     const int64_t slices = CeilDiv64(problem.width, most);
     return RoundUp64(CeilDiv64(problem.width, SharableCount(slices)), step);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "operator.h"
+#include "element_type.h"
 #include "row_partition.h"
 
 namespace nk {
@@ -101,6 +101,10 @@ void RowProblem::FindShares(const Chip& chip) {
         const int64_t run = sizes[kLast];
         sharesRuns = !rotation && sharedVary(kLast - 1) && Rows() / run >= kLeastRunsPerCore * chip.cores &&
                      run <= kLeastBandRows && (run < kLeastHeldRows || run * width < kLeastHeldElements);
+        return;
+    }
+    // One copy moves the statistics of all laps, and the gap between two of them is a 32-bit count of bytes.
+    if (sizes[kLast] > static_cast<int64_t>(UINT32_MAX / sizeof(float))) {
         return;
     }
     // Many rows are cut into several shares, along an axis that is free.

@@ -12,7 +12,7 @@
 
 namespace nk {
 
-// Sums across slices are added one after another, and at this width their error nears 1e-5.
+// Up to this width the counts of slices and of partial sums fit their 32-bit fields.
 constexpr int64_t kMaxRowWidth = int64_t{1} << 26;
 
 // A band keeps a block of statistics for each lap, and wider rows need that room for their slices' totals.

@@ -4,6 +4,7 @@
 #define NK_BATCH_NORM_BACKWARD_ELEMT_H
 
 #include "channel_factors.h"
+#include "tile_reader.h"
 #include "tile_share.h"
 
 namespace nk {

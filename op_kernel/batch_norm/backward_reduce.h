@@ -3,6 +3,7 @@
 #define NK_BATCH_NORM_BACKWARD_REDUCE_H
 
 #include "batch_norm_tiling.h"
+#include "tile_reader.h"
 #include "tile_share.h"
 
 namespace nk {

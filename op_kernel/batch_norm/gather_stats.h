@@ -4,6 +4,7 @@
 
 #include "../common/column_ops.h"
 #include "batch_norm_tiling.h"
+#include "tile_reader.h"
 #include "tile_share.h"
 
 namespace nk {
@@ -19,6 +20,16 @@ struct GatherStatsAddresses {
     GM_ADDR newMean;
     GM_ADDR newVariance;
 };
+
+// dst = 1 / sqrt(variance + epsilon). The chip's Rsqrt is good to about three digits only.
+// Unlike a row's InverseRoot, this gives 0 for an infinite variance, as PyTorch's batch norm does.
+__aicore__ inline void InverseDeviation(const Floats& dst, const Floats& variance, float epsilon,
+                                        const Floats& ones, uint32_t count) {
+    Offset(dst, variance, epsilon, count);
+    AscendC::Sqrt(dst, dst, static_cast<int32_t>(count));
+    AscendC::PipeBarrier<PIPE_V>();
+    Compute<Op::kDiv>(dst, ones, dst, count);
+}
 
 // In 64 bits: the counts of many ranks can pass 2^31 together.
 __aicore__ inline int64_t TotalCount(GM_ADDR sampleCount, int64_t ranks) {

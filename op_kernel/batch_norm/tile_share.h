@@ -2,7 +2,7 @@
 #ifndef NK_BATCH_NORM_TILE_SHARE_H
 #define NK_BATCH_NORM_TILE_SHARE_H
 
-#include "../common/tile_stream.h"
+#include "../common/global_array.h"
 
 namespace nk {
 
@@ -19,11 +19,6 @@ struct TileShare {
 // The tile that starts at `offset` and stops at `end` if it gets that far.
 __aicore__ inline Tile ClippedTile(int64_t offset, uint32_t mostElements, int64_t end) {
     return RowTile(offset, static_cast<uint32_t>(Smaller<int64_t>(mostElements, end - offset)));
-}
-
-// The scalar unit runs ahead of the vector unit, so the copy still overlaps the arithmetic before it.
-__aicore__ inline void StartOne(TileReader& reader, const Tile& tile) {
-    reader.Start(TileWalk{tile, 1});
 }
 
 }  // namespace nk

@@ -40,7 +40,6 @@ public:
     __aicore__ inline GlobalArray() {}
     __aicore__ inline GlobalArray(GM_ADDR address, ElementType type) : address_(address), type_(type) {}
 
-    __aicore__ inline bool Present() const { return type_ != ElementType::kAbsent; }
     // GE gives an optional output that no node reads a null address, and need not tell tiling.
     __aicore__ inline bool HasMemory() const { return address_ != nullptr; }
     __aicore__ inline uint32_t ElementBytes() const { return Choose(type_ == ElementType::kFloat32, 4U, 2U); }

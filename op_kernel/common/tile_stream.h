@@ -9,20 +9,6 @@
 
 namespace nk {
 
-// `rows` rows cut into tiles like `first`; the last one may be shorter.
-struct TileWalk {
-    Tile first;
-    int64_t rows;
-};
-
-// The tile that starts `row` rows into the walk.
-__aicore__ inline Tile TileAt(const TileWalk& walk, int64_t row) {
-    Tile tile = walk.first;
-    tile.offset += row * tile.stride;
-    tile.rows = static_cast<uint32_t>(Smaller<int64_t>(tile.rows, walk.rows - row));
-    return tile;
-}
-
 // Staging slots that a producer pipe fills and a consumer pipe drains, in turn. Every slot starts free and
 // is waited for at the end: a flag left set would hang the next kernel on this core.
 template <HardEvent kFilled, HardEvent kDrained>
@@ -71,47 +57,10 @@ private:
     AscendC::TEventID drained_[kMaxStagingSlots] = {};
 };
 
-class TileReader {
-public:
-    __aicore__ inline TileReader(const GlobalArray& array, const UnifiedBuffer& ub, const Staging& staging)
-        : array_(array), ring_(ub, staging) {}
-
-    __aicore__ inline bool Present() const { return array_.Present(); }
-
-    // Starts the first copy. Every tile of the walk must then be taken with Next().
-    __aicore__ inline void Start(const TileWalk& walk) {
-        walk_ = walk;
-        row_ = 0;
-        Prefetch();
-    }
-
-    __aicore__ inline void Next(const Floats& dst) {
-        array_.Widen(dst, ring_.BeginDrain(), Lanes(TileAt(walk_, row_)));
-        ring_.EndDrain();
-        row_ += walk_.first.rows;
-        Prefetch();
-    }
-
-private:
-    __aicore__ inline void Prefetch() {
-        if (Present() && row_ < walk_.rows) {
-            array_.CopyIn(ring_.BeginFill(), TileAt(walk_, row_));
-            ring_.EndFill();
-        }
-    }
-
-    GlobalArray array_;
-    SlotRing<HardEvent::MTE2_V, HardEvent::V_MTE2> ring_;
-    TileWalk walk_ = {};
-    int64_t row_ = 0;
-};
-
 class TileWriter {
 public:
     __aicore__ inline TileWriter(const GlobalArray& array, const UnifiedBuffer& ub, const Staging& staging)
         : array_(array), ring_(ub, staging) {}
-
-    __aicore__ inline bool Present() const { return array_.Present(); }
 
     __aicore__ inline void Put(const Floats& src, const Tile& tile) {
         array_.Narrow(ring_.BeginFill(), src, Lanes(tile));

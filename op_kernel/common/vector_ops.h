@@ -157,15 +157,6 @@ __aicore__ inline void Fill(const Floats& dst, float value, uint32_t count) {
     AscendC::PipeBarrier<PIPE_V>();
 }
 
-// dst = 1 / sqrt(variance + epsilon). The chip's Rsqrt is good to about three digits only.
-__aicore__ inline void InverseDeviation(const Floats& dst, const Floats& variance, float epsilon,
-                                        const Floats& ones, uint32_t count) {
-    Offset(dst, variance, epsilon, count);
-    AscendC::Sqrt(dst, dst, static_cast<int32_t>(count));
-    AscendC::PipeBarrier<PIPE_V>();
-    Compute<Op::kDiv>(dst, ones, dst, count);
-}
-
 // Copies the first row until there are `rows` of it.
 __aicore__ inline void RepeatRow(const Floats& data, uint32_t rows, uint32_t pitch) {
     for (uint32_t done = 1; done < rows; done *= 2) {

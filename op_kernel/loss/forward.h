@@ -73,7 +73,7 @@ private:
         Update<Op::kSub>(logProbs, Output(kMaximumOut), band.rows);
         Scale(logProbs, logProbs, plan_.inverseTemperature, band.rows);
         Update<Op::kSub>(logProbs, logTotal, band.rows);
-        // The search for the maximum may have passed over a NaN. The total has not.
+        // The scalar comparisons that found the maximum pass over a NaN. The total has it.
         AscendC::Axpy(Output(kMaximumOut), Output(kTotalOut), 0.0F, static_cast<int32_t>(band.rows));
 
         if constexpr (kWithEntropy) {

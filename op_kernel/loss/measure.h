@@ -99,7 +99,7 @@ private:
             current.maximum = partial > current.maximum ? partial : current.maximum;
         }
         current.targetLogit = piece.HoldsTarget() ? shifted_.GetValue(piece.TargetLane()) : 0.0F;
-        Fence<HardEvent::S_V>();  // as CANN's guide asks between a GetValue and the use of its value
+        Fence<HardEvent::S_V>();  // the vector unit now overwrites what the scalar unit has read
         Shift(shifted_, current.maximum, plan_, piece.columns);
         Exponentiate(exponentials_, shifted_, piece.columns);
         if (kWithEntropy && piece.columns < plan_.sliceWidth) {

@@ -129,8 +129,7 @@ __aicore__ inline void Shift(const Floats& shifted, float maximum, const LossTil
     }
 }
 
-// Leaves their exponentials as they were, and keeps a product with those from being -inf * 0. It comes after
-// the exponentials are taken, since the chip's Maxs may drop a NaN.
+// Leaves their exponentials as they were, and keeps a product with those from being -inf * 0.
 __aicore__ inline void MakeFinite(const Floats& shifted, uint32_t count) {
     constexpr float kBelowUnderflow = -128.0F;
     AscendC::Maxs(shifted, shifted, kBelowUnderflow, static_cast<int32_t>(count));

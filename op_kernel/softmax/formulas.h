@@ -34,8 +34,8 @@ struct Totals {
 // exp(x - max) / sum, or (x - max) - log(sum). Adding the logarithm to a large maximum first would round
 // it away.
 //
-// A NaN or +inf makes the sum NaN, and with it the whole row, whatever the chip's Max makes of a NaN. A row
-// of nothing but -inf comes out as inf - inf or 0 * inf.
+// A NaN or +inf makes the sum NaN, and with it the whole row. A row of nothing but -inf comes
+// out as inf - inf or 0 * inf.
 template <bool kLog>
 struct SoftmaxFormula {
     static constexpr uint32_t kArrays = kForwardTotalArrays;

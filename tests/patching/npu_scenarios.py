@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch_npu
 from comparison import assert_as_accurate, assert_same_in_float32, backpropagate, step
-from small_models import Block
+from small_models import Block, model_of
 from swapped_by_hand import swapped_qwen3
 from tiny_models import DIFFUSERS, FAMILIES, QWEN3, predict
 from torch_npu.utils import _step
@@ -178,6 +178,16 @@ def check_npu_autocast_gives_the_stock_dtypes():
         assert_as_accurate(on_cpu(step(model, inputs)), stock, exact)
     assert launched(run)["NkNormRopeGrad"] == family.rotations
     assert dtypes == [torch.float32] * 3
+
+
+def check_a_root_under_npu_autocast_has_the_stock_dtype():
+    """Autocast widens a power, and not the square root that it is."""
+    model = model_of(lambda self, x: (self.norm(x), x**0.5, x**-0.5)).npu()
+    x = torch.rand(2, 8).half().npu()
+    with torch.autocast("npu"):
+        stock, report = [result.dtype for result in model(x)], normkit.patch(model)
+        assert [result.dtype for result in model(x)] == stock
+    assert (stock[1], len(report.fused)) == (torch.float32, 1)
 
 
 def check_torchair_gets_the_operators_from_a_checkpointed_block():

@@ -23,8 +23,7 @@ from normkit.tools.simulation import DEFAULT_SOC, record
 
 KERNELS = Path(__file__).parents[2] / "op_kernel"
 SYNC = re.compile(r"\b(PipeBarrier|SetFlag|WaitFlag|SyncAll|CrossCore\w+Flag|Fence)(<.*>)?\(")
-# CANN's guide asks for this flag between a GetValue and the vector instruction that uses the value. The
-# simulator does not follow values through scalar variables, so it cannot judge that.
+# CANN's guide asks for this flag after a GetValue. In the simulator such a read is over at once.
 UNJUDGED = "S_V from measure.h"
 
 # Beyond each case's own: many tiles a core, many batches a core, and rows wider than the Unified Buffer.

@@ -22,6 +22,13 @@ def test_plans_past_32_bit_offsets(shape, backward):
     check_partition(call.tile(backward), math.prod(shape[:-1]), shape[-1])
 
 
+@pytest.mark.parametrize(("tokens", "laps"), [((1 << 30) - (1 << 20), 2), ((1 << 30) + (1 << 20), 1)])
+def test_the_gap_between_two_laps_statistics_fits_32_bits(tokens, laps):
+    call = ROW_NORM.arguments(x=((2, tokens, 1), F32), scale=((1, tokens, 1), F32))
+    tiling = host.tile(ROW_NORM.op_type, call[: ROW_NORM.input_count], call[ROW_NORM.input_count :])
+    assert partition_of(tiling).laps == laps
+
+
 @both_directions
 def test_a_row_past_the_limit_is_refused(backward):
     with pytest.raises(ValueError, match=r"at most 2\^26"):

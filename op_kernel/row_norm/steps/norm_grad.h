@@ -4,6 +4,7 @@
 //
 // On long rows each row's number is an instruction's scalar operand, which saves the bank conflicts of a
 // broadcast. Short rows broadcast. The chip may round the two differently, so the width alone decides.
+// As in CANN's own RmsNorm, no S_V flag follows a GetValue: the value reaches the instruction in a register.
 // grad is in the values tile, and centred in the spare one.
 #ifndef NK_ROW_NORM_STEPS_NORM_GRAD_H
 #define NK_ROW_NORM_STEPS_NORM_GRAD_H

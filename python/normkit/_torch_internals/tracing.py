@@ -38,6 +38,7 @@ def traced_frame(
         stack.enter_context(config.patch({key: on for key, on in settings.items() if hasattr(config, key)}))
         _add_cuts(stack, is_cut)
         _leave_the_device_off(stack)
+        settle_questions_about_triton()
         _replace(stack, decorators, "disable", _disable_cheaply)
         _replace(stack, codegen.PyCodegen, "load_import_from", _import_cheaply)
         if not hasattr(config, "allow_empty_graphs"):
@@ -109,6 +110,19 @@ def _leave_the_device_off(stack: ExitStack) -> None:
         _replace(stack, torch.cuda, name, lambda *_: None)
     if hasattr(streams := getattr(torch._dynamo.variables, "streams", None), "SymbolicStreamState"):
         _replace(stack, streams.SymbolicStreamState, "__init__", without_a_stream)  # type: ignore[union-attr]
+
+
+def settle_questions_about_triton() -> None:
+    """Under transfer_to_npu, with triton installed, Dynamo fails on asking the NPU for a CUDA capability.
+
+    It caches the answers, so they are given here, as on a host with no GPU.
+    """
+    if "torch_npu.contrib.transfer_to_npu" in sys.modules:
+        with ExitStack() as stack:
+            _replace(stack, torch.cuda, "is_available", lambda _: False)
+            for name, ask in [*vars(torch.utils._triton).items(), *vars(torch._dynamo.utils).items()]:
+                if name.startswith("has_triton") and hasattr(ask, "cache_info"):
+                    ask()
 
 
 def _make_sizes_symbolic(stack: ExitStack) -> None:

@@ -5,10 +5,12 @@ from importlib import import_module
 import torch
 
 import normkit
+from normkit._torch_internals.tracing import settle_questions_about_triton
 
 
 def check_the_functions_compile_whole_after_transfer_to_npu():
     import_module("torch_npu.contrib.transfer_to_npu")
+    settle_questions_about_triton()  # Beside a CUDA build of torch, no function would compile otherwise.
 
     def block(x):
         y = normkit.softmax(normkit.rms_norm(normkit.layer_norm(x, 8), 8))
