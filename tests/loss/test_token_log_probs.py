@@ -148,7 +148,7 @@ def test_a_target_out_of_range_raises_on_the_cpu_and_gives_nan_on_a_device(backe
         (
             {"targets": torch.ones(2, 1).long()},
             ValueError,
-            r"targets must be \[2\] to match logits, got \[2, 1\]",
+            r"targets must be \[2\] to match logits without its last axis, got \[2, 1\]",
         ),
         ({"targets": torch.ones(2, device="meta").long()}, ValueError, "targets must be on cpu"),
         ({"temperature": 0}, ValueError, "temperature must be finite and positive"),

@@ -250,3 +250,14 @@ def test_no_false_alarm_on_real_models(name, precision):
 def test_bad_arguments_are_named(model, step, message):
     with pytest.raises(TypeError, match=message):
         normkit.compare(model, step)
+
+
+def test_gradients_that_are_zero_are_not_passed_off_as_evidence():
+    model = model_of(lambda self, x, _: x + 0 * self.linear(self.norm(x)))
+    assert "3 of those are zero" in normkit.compare(model, loss_of).explanation
+
+
+def test_the_backward_of_a_view_is_charged_to_the_module_that_took_it():
+    model = model_of(lambda self, x, _: self.norm(self.linear(x)[:, 1:]))
+    launches = normkit.compare(model, loss_of).stock.each_launch
+    assert [launch.module for launch in launches if launch.operator == "slice_backward"] == ["blocks.0"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparison import backpropagate, layout
-from small_models import model_of
+from small_models import Model, model_of
 from tiny_models import QWEN3
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -136,6 +136,20 @@ def test_an_entropy_that_is_refused_is_not_reported_as_fused():
     report, given = normkit.patch(model), (torch.randn(2, 5, 8), torch.randint(8, (2, 5)))
     torch.testing.assert_close(model(*given), function(*given))
     assert (list(report.fused.values()), len(report.skipped)) == (["log_probs(logits, targets)"], 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_left"),
+    [
+        (lambda self, x, targets: F.cross_entropy(x, targets), True),
+        (lambda self, x, targets: torch.nn.CrossEntropyLoss()(x, targets), True),
+        (lambda self, x, targets: normkit.cross_entropy(x, targets), False),
+    ],
+)
+def test_a_loss_beside_the_loop_over_the_blocks_is_reported(loss, is_left):
+    model = type("Stage", (Model,), {"forward": loss})()
+    assert list(normkit.patch(model).skipped) == ["/loss"] * is_left
+    assert not normkit.patch(model, skip=["/loss"]).skipped
 
 
 def test_a_target_out_of_range_is_an_error():

@@ -84,8 +84,17 @@ def test_a_norm_that_is_out_of_reach_is_skipped_and_strict_changes_nothing():
     torch.testing.assert_close(gradients(model), expected)
 
 
+def test_a_report_says_that_it_is_early_and_that_it_is_not_the_model():
+    report = normkit.patch(model := Model())
+    with pytest.raises(AttributeError, match="patch changes the model in place"):
+        report.parameters()
+    assert "before any step" in str(report)
+    gradients(model)
+    assert "before any step" not in str(report)
+
+
 def test_strict_refuses_a_model_with_nothing_to_fuse():
-    assert str(normkit.patch(nn.Linear(2, 2))) == "normkit: 0 sites fused, 0 skipped"
+    assert "found no module with a norm" in str(normkit.patch(nn.Linear(2, 2)))
     with pytest.raises(ValueError, match="nothing to fuse in Linear"):
         normkit.patch(nn.Linear(2, 2), strict=True)
 

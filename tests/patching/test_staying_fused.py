@@ -145,6 +145,11 @@ SKIPS = {
     "norm": {"rotary(x)": 4, GATE: 2},
     "residual": {"rotary(norm(x))": 4, "norm(x)": 5, GATE: 2},
     "model.layers.1": {"rotary(norm(x))": 2, "norm(x)": 2, "norm(x + y)": 1, GATE: 1},
+    "model.layers.0.self_attn/rotary#2,*.mlp/gate,model.norm/norm": {
+        "rotary(norm(x))": 2,
+        "norm(x)": 4,
+        "norm(x + y)": 2,
+    },
     "*.k_norm,model.norm,residual,gate": {"rotary(x)": 4, "norm(x)": 6},
 }
 

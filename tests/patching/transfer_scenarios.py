@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from small_models import MakesACudaTensor, Model, gradients, inputs
-from tiny_models import FAMILIES, predict, with_dense_tokens
+from tiny_models import DIFFUSERS, FAMILIES, predict, with_dense_tokens
 from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
 import normkit
@@ -43,7 +43,9 @@ def check_wans_rotaries_are_fused():
     model, given = with_dense_tokens(family.model()).to("cuda"), family.inputs(device="cuda")
     expected, report = predict(model, given).cpu(), normkit.patch(model)
     torch.testing.assert_close(predict(model, given).cpu(), expected, rtol=1e-4, atol=1e-4)
-    assert (report.kinds["rotary(norm(x))"], len(report.fused)) == (2, 8), report
+    # In diffusers 0.33 each rotation is an operator apart from its norm.
+    kind, sites = ("rotary(x)", 10) if DIFFUSERS.minor < 35 else ("rotary(norm(x))", 8)
+    assert (report.kinds[kind], len(report.fused)) == (2, sites), report
 
 
 def check_slowly_transformers_trainer():

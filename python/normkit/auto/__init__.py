@@ -27,6 +27,9 @@ _LOADERS = {
     "diffusers.configuration_utils": ("ConfigMixin", "from_config"),
     "diffusers.loaders.single_file_model": ("FromOriginalModelMixin", "from_single_file"),
 }
+_NO_MODEL = (
+    "normkit.auto has seen no model that transformers or diffusers loaded. Give others to normkit.patch"
+)
 
 log = logging.getLogger("normkit.auto")
 _is_loading = ContextVar("is_loading", default=False)
@@ -66,7 +69,7 @@ def _log_once() -> None:
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
     sections = [f"{name}, {report}" for name, report in _reports]
-    log.info("\n".join(sections) or "normkit.auto has seen no model that transformers or diffusers loaded")
+    log.info("\n".join(sections) or _NO_MODEL)
 
 
 for _module, (_class_name, *_methods) in _LOADERS.items():

@@ -16,6 +16,7 @@ from normkit.ops import checks
 from normkit.ops.rules import fits_into
 
 NORMS = ("layer", "rms")
+_SHAPE_IS_A_TENSOR = "normalized_shape must be sizes, got a Tensor; the weight comes after it"
 # torch_npu's transfer_to_npu wraps these in functions that Dynamo refuses.
 is_autocast_enabled = inspect.unwrap(torch.is_autocast_enabled)
 get_autocast_dtype = inspect.unwrap(torch.get_autocast_dtype)
@@ -110,6 +111,8 @@ def explain(function: Callable[..., Any], given: dict[str, Any]) -> None:
 
 def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
     given = {name: given[name] for name in kinds if name != "return"}
+    if isinstance(shape := given.get("normalized_shape"), Tensor) and shape.dim() > 0:
+        raise TypeError(_SHAPE_IS_A_TENSOR)
     for name, value in given.items():
         check_type(name, value, kinds[name])
     x, tensors = given["x"], {name: given[name] for name in given if kinds[name] in (Tensor, Tensor | None)}
@@ -141,7 +144,7 @@ def _check_each(kinds: dict[str, Any], given: dict[str, Any]) -> None:
 
 def _check_normalized_shape(x: Tensor, shape: Sequence[int], parameters: dict[str, Tensor | None]) -> None:
     if any(isinstance(size, Tensor) and size.dim() > 0 for size in shape):
-        raise TypeError("normalized_shape must be sizes, got a Tensor; the weight comes after it")
+        raise TypeError(_SHAPE_IS_A_TENSOR)
     if not shape or not checks.same_sizes(x.shape[-len(shape) :], shape):
         raise ValueError(f"normalized_shape must be the last axes of x {list(x.shape)}, got {list(shape)}")
     for name, parameter in parameters.items():

@@ -117,7 +117,7 @@ def _checked_call(floats: dict[str, Any], targets: Any, temperature: Any, ignore
     (name, data), weight, bias = next(iter(floats.items())), floats.get("weight"), floats.get("bias")
     if data.dim() == 0:
         raise ValueError(f"{name} must have at least 1 axis, got []")
-    checks.check_shape("targets", targets, data.shape[:-1], name)
+    checks.check_shape("targets", targets, data.shape[:-1], f"{name} without its last axis")
     dtype, device = data.dtype, data.device.type
     if weight is not None:
         if not checks.same_sizes(weight.shape[1:], data.shape[-1:]):

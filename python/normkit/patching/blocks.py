@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from normkit.functional.loss import cross_entropy
+
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NORM_CLASS = re.compile("(Layer|RMS)Norm")
 _NORM_CALLS = frozenset({"layer_norm", "rms_norm", "npu_rms_norm", "rsqrt"})
@@ -71,6 +73,20 @@ def _is_stage(module: nn.Module) -> bool:
     lists = [part for part in module.modules() if isinstance(part, CONTAINERS)]
     members = [member for part in lists for member in part.children() if not may_be_a_norm(member)]
     return any(map(holds_a_norm, members))
+
+
+def has_a_loss_beside_its_loop(module: nn.Module) -> bool:
+    """Whether this is a stage whose own code, which is not traced, takes PyTorch's cross entropy."""
+    if is_torchs(module):
+        return False
+    names = {name for code in _code_of(module) for name in code.co_names}
+    is_ours = "normkit" in names or type(module).forward.__globals__.get("cross_entropy") is cross_entropy
+    has_loss = (
+        "CrossEntropyLoss" in names
+        or ("cross_entropy" in names and not is_ours)
+        or any(isinstance(child, nn.CrossEntropyLoss) for child in module.children())
+    )
+    return has_loss and _is_stage(module)
 
 
 def changes_in_place(module: nn.Module) -> bool:

@@ -81,7 +81,8 @@ class TracedCalls:
                 return None if is_exported else self._fall_back(f"no kernel takes a {kind} on {given.device}")
         if stock is nn.RMSNorm.forward and len(args) == 1 and is_ordinary(args[0]) and has_kernel(args[0]):
             shape: Any = module.normalized_shape
-            return _DIRECT if "norm" not in skipped.kinds and args[0].shape[-len(shape) :] == shape else None
+            is_wanted = "norm" not in skipped.kinds_in(self.name)
+            return _DIRECT if is_wanted and args[0].shape[-len(shape) :] == shape else None
         if dynamo.is_dynamo_off():
             return self._fall_back(OFF)
         if dynamo.has_own_dynamo(function):
@@ -93,7 +94,9 @@ class TracedCalls:
             left = {part for name, part in module.named_modules(prefix=self.name) if skipped.has(name)}
             pairs = zip(descendants(module), parts, strict=True)
             parts = tuple(None if part in left else kind for part, kind in pairs)
-        layout = Layout(type(module), parts, module.training, skipped.kinds, self.in_place)
+        paths = [path for path, _ in module.named_modules()] if skipped.sites else ()
+        sites = tuple((path, skipped.kinds_in(blocks.join(self.name, path))) for path in paths)
+        layout = Layout(type(module), parts, module.training, skipped.kinds, sites, self.in_place)
         if self.scope.failures and (reason := Call(self, layout, args, kwargs).exhausted()):
             return self._fall_back(reason)
         return layout

@@ -130,7 +130,7 @@ def fuse_current_graph(every_norm: bool = False) -> None:
         if patched is None or not patched.active:
             return EVERY_KIND - {"norm"} | skipped_now().kinds if every_norm else None
         skipped = skipped_now(patched.scope.skip)
-        return None if skipped.has(patched.name) else skipped.kinds
+        return None if skipped.has(patched.name) else skipped.kinds_in(patched.name)
 
     wrap_backend_of_current_graph(partial(fusing, skipped_in=skipped_in))
 

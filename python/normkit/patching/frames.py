@@ -47,7 +47,12 @@ class Layout(NamedTuple):
     """The forward of each module within it, or None where that cuts the graph."""
     training: bool
     skipped_kinds: frozenset[str]
+    skipped_by_path: tuple[tuple[str, frozenset[str]], ...]
+    """Takes the place of that, if single sites are skipped."""
     in_place: bool
+
+    def skipped_in(self, path: str) -> frozenset[str]:
+        return dict(self.skipped_by_path).get(path, self.skipped_kinds)
 
 
 class Graph:
@@ -64,7 +69,9 @@ class Graph:
         }
         self.named_norms = {path for path, part in callers if blocks.is_named_like_a_norm(part)}
         before = graph_module.code
-        findings = fuse_module(graph_module, lambda _: call.layout.skipped_kinds, caution)
+        findings = fuse_module(
+            graph_module, lambda node: call.layout.skipped_in(innermost(modules_of(node))[0]), caution
+        )
         self.sites = [(innermost(finding.modules)[0], finding) for finding in findings]
         self.texts = before.strip(), graph_module.code.strip()
         self._run = runnable(graph_module, lambda modules: innermost(modules)[0], _name_of)

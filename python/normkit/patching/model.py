@@ -13,6 +13,8 @@ from normkit.patching.model_loss import hand_back_loss, take_over_loss
 from normkit.patching.report import PatchReport
 from normkit.patching.scope import Scope, is_query_or_key_norm
 
+_BESIDE_THE_LOOP = "it is written beside the loop over the blocks, which is not traced"
+
 
 def patch(
     model: nn.Module, *, strict: bool = False, trace: bool = True, skip: Iterable[str] = ()
@@ -21,14 +23,14 @@ def patch(
 
     The model's blocks run through Dynamo, with no compiler, and their arithmetic decides what is fused. The
     first step takes some seconds longer. The model is changed in place and its state dict stays the same.
-    Calling this again is harmless.
+    A second call replaces the first, with its options and its report.
 
     Args:
         model: A model or one of its blocks, such as ``pipeline.transformer``.
         strict: Raise if the model has no norm, or one that cannot be fused: here, or else at the first call.
         trace: With False, fuse only inside norm modules.
-        skip: Kinds of site to leave alone, such as ``"rotary"``, and patterns of module names, such as
-            ``"blocks.1?"`` or ``"*.norm_q"``.
+        skip: Kinds of site to leave alone, such as ``"rotary"``; patterns of module names, such as
+            ``"blocks.1?"`` or ``"*.norm_q"``; and sites, such as ``"blocks.0/residual"``.
 
     Returns:
         A report, which the model fills as it runs.
@@ -55,13 +57,24 @@ def patch(
             scope.report.note(
                 f"{names[block]}/modulation",
                 None,
-                "it is written beside the loop over the blocks, which is not traced",
+                _BESIDE_THE_LOOP,
                 "that is one site in a step; in a module of its own with its norm, it would be fused",
             )
     for module, name in names.items():
         keep_patches_through_train(module)
         if trace:
             take_over_loss(module, blocks.join(name, "loss"), scope)
+            if blocks.has_a_loss_beside_its_loop(module) and "loss" not in parse_skip(scope.skip).kinds_in(
+                name
+            ):
+                scope.report.note(
+                    f"{name}/loss",
+                    None,
+                    _BESIDE_THE_LOOP,
+                    "call normkit.cross_entropy there, to save time and memory",
+                )
+    if not outermost:
+        scope.report.advice = "patch found no module with a norm; normkit.compile_backend needs none"
     return scope.report
 
 
@@ -98,7 +111,8 @@ def check_is_module(model: object) -> None:
 
 def _checked(skip: Iterable[str], names: Collection[str]) -> tuple[str, ...]:
     def names_nothing(entry: str) -> bool:
-        return entry not in KINDS and not any(map(parse_skip((entry,)).has, names))
+        skipped = parse_skip((entry,))
+        return not any(skipped.has(name) or skipped.kinds_in(name) for name in names)
 
     entries = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
     complaint = f"which names no module and is none of {', '.join(KINDS)}"

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn
 
 
 @dataclass(repr=False)
@@ -70,10 +71,19 @@ class PatchReport:
             message = f"{message}. The report that patch returned lists all such sites."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"a report has no {name!r}. patch changes the model in place, and returns a report"
+            )
+
     def __repr__(self) -> str:
         lines = [f"normkit: {len(self.fused)} sites fused, {len(self.skipped)} skipped"]
         if self.evaluation is not None and not self._trained:
             lines[0] += ", in calls without gradients"
+        elif not self._trained:
+            lines[0] += ", before any step; a step under torch.compile is not reported"
         for expression, count in self.kinds.most_common():
             names = [name for name, kind in self.fused.items() if kind == expression]
             lines += [f"  fused {expression}: {count}", *(f"    {label}" for label in _folded(names))]

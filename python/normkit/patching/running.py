@@ -133,9 +133,10 @@ def watch_input(result: Tensor, x: Tensor, site: str) -> Tensor:
 
     def check(_: object) -> None:
         if version_of(witness) != version:
+            entry = f"{site}/norm" if site in ("", "norm") else site  # "norm" alone means every norm.
             raise RuntimeError(
                 f"the input of {site or 'the model'} was changed in place after the fused operator had "
-                f"kept it for the backward. Write that change as x = x + y, or patch with skip=[{site!r}]"
+                f"kept it for the backward. Write that change as x = x + y, or patch with skip=[{entry!r}]"
             )
 
     result.grad_fn.register_prehook(check)

@@ -44,7 +44,8 @@ class Scope:
         sites = [site for graph in call.graphs for site in graph.sites]
         norms = {path for graph in call.graphs for path in graph.named_norms}
         norms |= {""} if blocks.is_named_like_a_norm(module) and call.obstacle is None else set()
-        if "norm" not in call.layout.skipped_kinds and not any(FAULT in str(site) for site in sites):
+        norms = {path for path in norms if "norm" not in call.layout.skipped_in(path)}
+        if not any(FAULT in str(site) for site in sites):
             missed = sorted(norms.difference(path for path, _ in sites))
             sites += [(path, Finding((), "norm", obstacle=UNKNOWN)) for path in missed]
         self.note(module, name, sites)

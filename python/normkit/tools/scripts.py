@@ -10,6 +10,8 @@ def run_as_main(arguments: list[str], usage: str) -> None:
     if arguments[:1] == ["-m"] and len(arguments) > 1:
         sys.argv = arguments[1:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif arguments[:1] in (["-h"], ["--help"]):
+        print(f"usage: {usage}")
     elif not arguments or arguments[0].startswith("-"):
         sys.exit(f"usage: {usage}")
     elif not os.path.exists(arguments[0]):

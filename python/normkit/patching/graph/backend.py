@@ -22,7 +22,7 @@ def compile_backend(backend: str | Backend = "inductor") -> Backend:
     """A backend for ``torch.compile`` that fuses norms, rotations and residuals before ``backend`` runs.
 
     A model that went through ``normkit.patch`` gets this with any backend. Use it for functions, and
-    for models that have no norm modules.
+    for models that have no norm.
 
     Args:
         backend: A backend's name, or a backend such as ``torchair.get_npu_backend()``.

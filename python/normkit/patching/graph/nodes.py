@@ -146,7 +146,8 @@ def same_value(left: Any, right: Any) -> bool:
         return bool(left == right)
     if left is right:
         return True
-    if operation(left) != operation(right) or operation(left) not in ("getitem", "sub", "mean", *_RESHAPES):
+    is_repeatable = left.target is getattr or operation(left) in ("getitem", "sub", "mean", *_RESHAPES)
+    if not is_repeatable or (operation(left) or left.target) != (operation(right) or right.target):
         return False
     if left.kwargs != right.kwargs or len(left.args) != len(right.args):
         return False

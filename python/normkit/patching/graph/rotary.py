@@ -88,6 +88,13 @@ def assigned_halves(node: Node) -> None:
     ...     return out
     >>> fused(rotated)
     ['rotary(x)']
+    >>> def by_complex_table(x, cos, sin):
+    ...     a, b, table, out = x[..., 0::2], x[..., 1::2], torch.complex(cos, sin)[:, :4], torch.empty_like(x)
+    ...     out[..., 0::2] = a * table.real - b * table.imag
+    ...     out[..., 1::2] = a * table.imag + b * table.real
+    ...     return out
+    >>> fused(by_complex_table)
+    ['rotary(x)']
     """
     writes = sorted(node.users)[:2] if operation(node) in ("empty_like", "zeros_like") else []
     if len(writes) != 2 or not all(

@@ -51,6 +51,10 @@ def judge(forms: Forms, trials: Trials) -> Verdict:
         compared = (
             f"{len(distances) - 1} gradients" if len(distances) > 1 else "no gradient, as the step gave none"
         )
+        if zeros := yardstick.zero_gradients():
+            compared += (
+                f". {zeros} of those are zero, as at an adaLN-Zero start: compare again after some steps"
+            )
         return Verdict(True, None, f"They agree to within rounding, in the loss and {compared}.")
     worst = max(beyond, key=beyond.__getitem__)
     found = f"They do not agree: {worst} is off by {beyond[worst]:.2g} times what rounding explains."
@@ -68,6 +72,9 @@ class _Yardstick:
             for name, value in self._stock.items()
         }
         self._spreads = dict.fromkeys(self._stock, 0.0)
+
+    def zero_gradients(self) -> int:
+        return sum(not value.any() for name, value in self._stock.items() if name != _LOSS)
 
     def distances(self, watcher: Watcher | None = None) -> dict[str, float]:
         """Of a run of the model as it is now."""

@@ -79,6 +79,7 @@ class _Counting(Watcher):
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_view(operator):
+            self._owners.now()  # Its backward may copy, and must not be charged to the next module.
             return operator(*args, **kwargs)
         trials, name, start = self._trials, name_of(operator), time.perf_counter()
         results = operator(*args, **kwargs)

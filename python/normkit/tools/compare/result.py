@@ -59,6 +59,7 @@ def _largest(costs: Costs) -> list[list[str]]:
         moved = _number(sum(launch.bytes_moved for launch in launches) / 1e6)
         if launches[0].kind == "other":
             label += ": " + ", ".join(name for name, _ in seconds.most_common(2))
+            label += f" and {len(seconds) - 2} more" if len(seconds) > 2 else ""
         rows.append((seconds.total(), [label, f"{seconds.total() / total:.1%}", moved]))
     return [
         ["The largest costs left", "time", "moved, MB"],
