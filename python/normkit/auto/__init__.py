@@ -27,9 +27,7 @@ _LOADERS = {
     "diffusers.configuration_utils": ("ConfigMixin", "from_config"),
     "diffusers.loaders.single_file_model": ("FromOriginalModelMixin", "from_single_file"),
 }
-_NO_MODEL = (
-    "normkit.auto has seen no model that transformers or diffusers loaded. Give others to normkit.patch"
-)
+_NO_MODEL = "normkit.auto has seen no model that transformers or diffusers loaded. Call normkit.patch"
 
 log = logging.getLogger("normkit.auto")
 _is_loading = ContextVar("is_loading", default=False)

@@ -64,15 +64,10 @@ def patch(
         keep_patches_through_train(module)
         if trace:
             take_over_loss(module, blocks.join(name, "loss"), scope)
-            if blocks.has_a_loss_beside_its_loop(module) and "loss" not in parse_skip(scope.skip).kinds_in(
-                name
-            ):
-                scope.report.note(
-                    f"{name}/loss",
-                    None,
-                    _BESIDE_THE_LOOP,
-                    "call normkit.cross_entropy there, to save time and memory",
-                )
+            is_skipped = "loss" in parse_skip(scope.skip).kinds_in(name)
+            if not is_skipped and blocks.has_a_loss_beside_its_loop(module):
+                advice = "call normkit.cross_entropy there, to save time and memory"
+                scope.report.note(f"{name}/loss", None, _BESIDE_THE_LOOP, advice)
     if not outermost:
         scope.report.advice = "patch found no module with a norm; normkit.compile_backend needs none"
     return scope.report

@@ -74,9 +74,7 @@ class PatchReport:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(
-                f"a report has no {name!r}. patch changes the model in place, and returns a report"
-            )
+            raise AttributeError(f"the report has no {name!r}; patch changes the model in place")
 
     def __repr__(self) -> str:
         lines = [f"normkit: {len(self.fused)} sites fused, {len(self.skipped)} skipped"]

@@ -57,7 +57,7 @@ def is_lone_layer_norm(step: Node) -> bool:
 def trains_its_tables(step: Node) -> bool:
     """Whether this is a rotation whose cos or sin needs a gradient, which no kernel gives."""
     tables = (traced_value(step.kwargs[name]) for name in ("cos", "sin") if is_step(step, rotary_step))
-    return traced_value(step).requires_grad and any(table.requires_grad for table in tables)  # type: ignore[no-any-return]
+    return traced_value(step).requires_grad and any(table.requires_grad for table in tables)
 
 
 def lower(step: Node, caution: Caution) -> None:

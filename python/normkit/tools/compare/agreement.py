@@ -52,9 +52,7 @@ def judge(forms: Forms, trials: Trials) -> Verdict:
             f"{len(distances) - 1} gradients" if len(distances) > 1 else "no gradient, as the step gave none"
         )
         if zeros := yardstick.zero_gradients():
-            compared += (
-                f". {zeros} of those are zero, as at an adaLN-Zero start: compare again after some steps"
-            )
+            compared += f". {zeros} of those are zero, as when adaLN-Zero starts: compare after some steps"
         return Verdict(True, None, f"They agree to within rounding, in the loss and {compared}.")
     worst = max(beyond, key=beyond.__getitem__)
     found = f"They do not agree: {worst} is off by {beyond[worst]:.2g} times what rounding explains."
