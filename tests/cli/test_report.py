@@ -38,6 +38,7 @@ def rows_of(report):
     return {first: rest for first, *rest in cells}
 
 
+@pytest.mark.slow
 def test_a_fault_and_a_hang_hide_no_other_operator(tmp_path, monkeypatch, capsys):
     package = shutil.copytree(PACKAGE, tmp_path / "alice's-files/normkit")
     hanging = tmp_path / "hanging"

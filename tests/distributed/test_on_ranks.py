@@ -21,7 +21,9 @@ def reports_of_group(request, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("scenario", SIZES)
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(name, marks=[pytest.mark.slow] * (size > 2)) for name, size in SIZES.items()]
+)
 def test_scenario(scenario, reports_of_group):
     reports = reports_of_group(SIZES[scenario]).get(scenario, [])
     if any(reports):

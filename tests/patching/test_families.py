@@ -25,8 +25,9 @@ PRECISIONS = {
     "autocast": (torch.float32, True),
     "bf16-autocast": (torch.bfloat16, True),
 }
-# Each precision is traced afresh. So the ordinary suite has every family once, and these twice.
-QUICK = {("wan", "bf16"), ("lumina2", "bf16"), ("qwen", "autocast"), *((name, "fp32") for name in MODELS)}
+# Each precision is traced afresh. So the ordinary suite has every family once, and a few twice.
+QUICK = {("wan", "bf16"), ("lumina2", "bf16"), ("qwen", "autocast"), ("wan-per-token", "fp32")}
+QUICK |= {(name, "fp32") for name in MODELS if not name.endswith(("-i2v", "-per-token"))}
 
 
 @cache

@@ -108,6 +108,7 @@ def run_script(monkeypatch, capsys):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_the_lora_example_learns(run_script):
     printed = run_script("examples/lora_finetune.py", "--steps=20")
     assert "normkit: 45 sites fused, 0 skipped" in printed

@@ -54,4 +54,5 @@ BACKWARD_ELEMT = Declaration(
         ),
     ),
     outputs=(Output("grad_input", "like(grad_output)", dtype_of("grad_output")),),
+    follows_layout=True,
 )

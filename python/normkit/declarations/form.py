@@ -164,6 +164,8 @@ class Declaration(NamedTuple):
     """Without it, op_kernel/nk_<name>.cpp is written by hand."""
     cpu_kernel: bool = False
     """Whether op_cpu/ has a function of its name."""
+    follows_layout: bool = False
+    """Whether an output's strides follow an input's. The native path then takes only contiguous inputs."""
     listed_mixes: tuple[str, ...] = ()
     """Shortens the OpDef's list of dtype combinations, which would triple with each free operand. Float16
     meets bfloat16 there only among these inputs and dtype attributes, which must be all that decide a

@@ -16,6 +16,7 @@ struct Binding {
     const Description& description;
     c10::OperatorHandle handle;
     std::vector<int32_t> paddedAt;  // for each input, as declarations/form.py says, with 1 for None
+    bool followsLayout;             // likewise
     const Binding* gradient = nullptr;
     const Launcher* cpu = nullptr;
     const Launcher* npu = nullptr;

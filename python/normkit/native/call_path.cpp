@@ -229,6 +229,7 @@ bool TryToRun(const Binding& binding, Arguments arguments, Entry entry, Tensors&
             tensors.emplace_back(argument.isNone() ? at::Tensor() : argument.toTensor());
         if (input.defined()) {
             if (input.device() != first.device() || !LiesInItsStorage(input) || !launcher->CanRead(input) ||
+                (binding.followsLayout && !input.is_contiguous()) ||
                 (differentiates && input._fw_grad(0).defined())) {
                 return false;
             }
@@ -302,13 +303,15 @@ std::map<std::string_view, Binding*>& Bindings() {
 // These are called with the GIL held.
 
 // Ties a torch op, such as "normkit::row_norm", to its operator's description. Returns null if there is none.
-NK_NATIVE_API Binding* NkBind(const char* name, const char* opType, const int32_t* paddedAt) {
+NK_NATIVE_API Binding* NkBind(const char* name, const char* opType, const int32_t* paddedAt,
+                              bool followsLayout) {
     for (const Operator* op : Operator::All()) {
         if (op->type == std::string_view(opType)) {
             return Bindings()[op->type] =
                        new Binding{*op,
                                    c10::Dispatcher::singleton().findSchemaOrThrow(name, ""),
-                                   {paddedAt, paddedAt + op->inputs.size()}};
+                                   {paddedAt, paddedAt + op->inputs.size()},
+                                   followsLayout};
         }
     }
     return nullptr;

@@ -61,7 +61,8 @@ def _bind(path: Path) -> tuple[ctypes.PyDLL, dict[str, c_void_p]]:
     for op_type, declaration in DECLARATIONS.items():
         places = [1 if each.padded_at is None else each.padded_at for each in declaration.inputs]
         name, padded_at = f"normkit::{declaration.name}", (ctypes.c_int32 * len(places))(*places)
-        bindings[op_type] = c_void_p(library.NkBind(name.encode(), op_type.encode(), padded_at))
+        follows = ctypes.c_bool(declaration.follows_layout)
+        bindings[op_type] = c_void_p(library.NkBind(name.encode(), op_type.encode(), padded_at, follows))
 
     def follow_blocks() -> None:
         paused = bool(PAUSES.open_values())

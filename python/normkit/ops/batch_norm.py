@@ -67,7 +67,8 @@ class _TakesChannelsLast(Operator):
     def run(self, *args: Any) -> Outputs:
         if args[1].is_contiguous() or self.allocate(*args)[0].is_contiguous():
             return super().run(*args)
-        (grad_input,) = super().run(*(over_channels(arg, args[1]).movedim(1, -1) for arg in args))
+        # Through the dispatcher again, where the native path can now take the call.
+        (grad_input,) = self.dispatch(*(over_channels(arg, args[1]).movedim(1, -1) for arg in args))
         # Autograd forbids writing to a view that a custom function returns.
         return (grad_input.movedim(-1, 1).detach(),)
 

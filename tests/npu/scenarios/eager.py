@@ -124,6 +124,7 @@ def check_every_operator_gives_the_bits_of_the_simulator():
         torch.testing.assert_close(
             [out.cpu() for out in outputs], list(expected), rtol=0, atol=0, msg=case.name
         )
+        assert [out.stride() for out in outputs] == [out.stride() for out in expected], case.name
 
 
 def check_softmax_trains_in_float32_under_autocast():

@@ -60,7 +60,9 @@ def _forward_peer(
 ) -> PeerRun:
     def run() -> list[Tensor | None]:
         if logits.size(-1) == 0:
-            return [torch.zeros(targets.shape)] * 5
+            zeros = torch.zeros(targets.shape)
+            optional = zeros if with_entropy else None
+            return [zeros, optional, zeros, zeros, optional]
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         maximum = wide.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
         exponents = (wide - maximum) / temperature
