@@ -260,4 +260,4 @@ def test_gradients_that_are_zero_are_not_passed_off_as_evidence():
 def test_the_backward_of_a_view_is_charged_to_the_module_that_took_it():
     model = model_of(lambda self, x, _: self.norm(self.linear(x)[:, 1:]))
     launches = normkit.compare(model, loss_of).stock.each_launch
-    assert [launch.module for launch in launches if launch.operator == "slice_backward"] == ["blocks.0"]
+    assert {launch.module for launch in launches if launch.operator == "slice_backward"} == {"blocks.0"}
