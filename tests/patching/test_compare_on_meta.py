@@ -1,5 +1,7 @@
 """normkit.compare on the meta device counts the step that values would give, and computes nothing."""
 
+from contextlib import nullcontext
+
 import peft
 import pytest
 import torch
@@ -83,7 +85,6 @@ def test_a_branch_on_values_that_are_not_there_is_a_warning(rows):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:normkit.compare")
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_a_model_whose_shapes_depend_on_its_values(experts):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -93,5 +94,6 @@ def test_a_model_whose_shapes_depend_on_its_values(experts):
             transformers.Qwen3MoeForCausalLM(config).bfloat16(),
             torch.zeros(2, 8, dtype=torch.long),
         )
-    result = normkit.compare(model, lambda model: model(tokens, labels=tokens).loss)
+    with pytest.warns(RuntimeWarning, match="has no values") if experts == "eager" else nullcontext():
+        result = normkit.compare(model, lambda model: model(tokens, labels=tokens).loss)
     assert result.patched.seconds < result.stock.seconds
