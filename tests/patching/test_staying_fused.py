@@ -99,7 +99,7 @@ def test_t5_with_changing_lengths_on_both_sides(calls):
         calls.clear()
         model(source, labels=target).loss.backward()
         assert len(calls) == 17
-    assert not report.skipped
+    assert list(report.skipped) == ["/loss"]  # T5 writes it in its own forward.
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
