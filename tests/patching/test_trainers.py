@@ -93,6 +93,8 @@ def test_deepspeed_zero_3(mesh, tmp_path, training_calls, monkeypatch):
     deepspeed = pytest.importorskip("deepspeed")
     # It would compile an all-reduce through shared memory, which one rank has no use for.
     monkeypatch.setattr(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None)
+    # It replaces this for good, with an autograd.Function that would cut the graphs of later tests.
+    monkeypatch.setattr(torch.nn.functional, "linear", torch.nn.functional.linear)
 
     def train(model, _):
         config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
