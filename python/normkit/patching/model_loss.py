@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from normkit.patching.forward import PatchedForward, patched_forward
@@ -23,13 +24,15 @@ class Loss(nn.Module):
         model: Any = self.model
         # The model picks its function by that type in each call, unless one has been set, as ours has.
         if getattr(model, "loss_type", None) != self.loss_type:
-            hand_back_loss(model)
-            patched: Any = patched_forward(self)
-            patched.scope.report.note(
-                patched.name, None, "the model's loss_type has changed", "patch it again"
-            )
+            # Dynamo 2.9 would trace the change to the model's attributes, and lose it.
+            torch.compiler.disable(self._hand_back)()  # type: ignore[no-untyped-call]
             return model.loss_function(*args, **kwargs)
         return self.function(*args, **kwargs)
+
+    def _hand_back(self) -> None:
+        hand_back_loss(vars(self)["model"])
+        patched: Any = patched_forward(self)
+        patched.scope.report.note(patched.name, None, "the model's loss_type has changed", "patch it again")
 
 
 def take_over_loss(model: Any, name: str, scope: Scope) -> None:
