@@ -70,7 +70,8 @@ def _forward_peer(
         outputs = [table.gather(-1, targets.long().clamp(min=0).unsqueeze(-1)), None, maximum, total, None]
         if with_entropy:
             outputs[1] = torch.special.entr(table.exp()).sum(-1)
-            outputs[4] = -torch.special.entr(exponents.exp()).sum(-1)
+            # entr would lose an exponent whose power rounds to 1. The clamp keeps -inf * 0 away.
+            outputs[4] = (exponents.exp() * exponents.clamp(min=-1e4)).sum(-1)
         ignored = targets == ignore_index
         return [None if t is None else t.view(targets.shape).masked_fill(ignored, 0) for t in outputs]
 
