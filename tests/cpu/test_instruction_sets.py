@@ -42,7 +42,10 @@ def server_command(tmp_path_factory):
     return cache(lambda machine: SERVERS[machine](tmp_path_factory.mktemp(machine)))
 
 
-@pytest.fixture(params=TARGETS, autouse=True)
+# The cross-build takes a minute.
+@pytest.fixture(
+    params=[pytest.param(t, marks=[pytest.mark.slow] * t.startswith("arm")) for t in TARGETS], autouse=True
+)
 def _target(request, server_command):
     machine, name = request.param.split(":")
     with ExitStack() as stack:

@@ -26,7 +26,7 @@ PROCESSES = {
     ),
     "tiling_on_caller": Scenarios(NATIVE_PATH, HOST_OPS, soc="Ascend910B3", TASK_QUEUE_ENABLE="1"),
     "tiling_in_queue": Scenarios(NATIVE_PATH, TASK_QUEUE_ENABLE="2"),
-    "npugraph_ex": Scenarios(PATCHING, chosen=lambda name: name.startswith("npugraph_ex")),
+    "slow npugraph_ex": Scenarios(PATCHING, chosen=lambda name: name.startswith("npugraph_ex")),
     "transfer": Scenarios(TESTS / "patching/transfer_scenarios.py", chosen=lambda name: "slowly" not in name),
     "slow transfer": Scenarios(
         TESTS / "patching/transfer_scenarios.py", chosen=lambda name: "slowly" in name

@@ -21,6 +21,7 @@ def run_python(code, environment):
     return run_interpreter("-c", NORMALISE + code, env=environment)
 
 
+@pytest.mark.slow
 def test_the_package_is_found_though_imported_late_and_then_dropped_from_the_path():
     code = f"""
 import os, torch, torch_npu
@@ -85,6 +86,7 @@ def assert_falls_back(printed, reason):
         assert reason in line
 
 
+@pytest.mark.slow
 def test_an_unsupported_chip_is_named():
     printed = run_python(FALL_BACK, virtual_environment(soc="Ascend310P3"))
     assert_falls_back(

@@ -26,9 +26,8 @@ def results(done):
     return [json.loads(found) for found in re.findall(r"result (\[.*?(?:true|false)\])", done.stdout)]
 
 
-@pytest.mark.parametrize(
-    "name", ["transformers_trainer", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sft", "dpo"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["transformers_trainer", "sft", "dpo"])
 def test_an_unchanged_script_follows_the_stock_loss_and_logs_one_report(name, tmp_path):
     if name != "transformers_trainer":
         pytest.importorskip("trl")

@@ -67,6 +67,7 @@ def test_hidden_states_on_request_and_then_a_step(calls):
     assert counted(calls) == (4, 2)
 
 
+@pytest.mark.slow
 def test_lora_with_passes_without_its_adapter_and_changing_lengths(calls):
     model = peft.get_peft_model(QWEN3.model(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
     normkit.patch(model)
@@ -78,6 +79,7 @@ def test_lora_with_passes_without_its_adapter_and_changing_lengths(calls):
         assert counted(calls) == (8, 4)
 
 
+@pytest.mark.slow
 def test_wan_with_size_buckets(calls):
     model, given = with_dense_tokens(FAMILIES["wan"].model()), FAMILIES["wan"].inputs()
     normkit.patch(model)

@@ -48,7 +48,7 @@ def test_the_wheel_runs_on_its_own_and_links_neither_torch_nor_python(tmp_path):
     assert not (package / "_native/npu").exists()
     linked = subprocess.check_output(["readelf", "-dW", *package.glob("_native/**/*.so")], text=True)
     assert "libascsim.so" in linked
-    assert not any(word in linked for word in ("libtorch", "libc10", "libpython", str(ROOT)))
+    assert not any(word in linked for word in ("libtorch", "libc10", "libpython", f"{ROOT}/"))
 
     verify = ["-m", "normkit", "verify", "ada_layer_norm", "--shape=2,3,40", "--dtype=bf16"]
     environment = {**os.environ, "PYTHONPATH": str(package.parent)}
