@@ -34,7 +34,7 @@ NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin
         rstd[i] = StatisticOf(pass.rstd, first + i);
     }
     Floats sumG[kRows] = {};
-    Floats sumGD[kRows] = {};
+    Floats sumGXHat[kRows] = {};
     ForEachStep<X>(begin, end, [&](int64_t column, auto part) NK_INLINE_LAMBDA {
         const Step multiplier = Load(pass.multiplier + column);
         Step sumDy{};
@@ -43,11 +43,12 @@ NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin
         for (int i = 0; i < kRows; ++i) {
             source[i].Fetch(column, part);
             const Step grad = dy[i].Read(column, part);
-            const Step gradD = grad * (x[i].Read(column, part) - mean[i]);
+            // rstd comes first: for a row of huge values, the sum without it would overflow.
+            const Step gradXHat = grad * ((x[i].Read(column, part) - mean[i]) * rstd[i]);
             sumDy = i == 0 ? grad : sumDy + grad;
-            sumDyXHat = i == 0 ? gradD * rstd[i] : sumDyXHat + gradD * rstd[i];
+            sumDyXHat = i == 0 ? gradXHat : sumDyXHat + gradXHat;
             sumG[i] = sumG[i] + grad.low * multiplier.low + grad.high * multiplier.high;
-            sumGD[i] = sumGD[i] + gradD.low * multiplier.low + gradD.high * multiplier.high;
+            sumGXHat[i] = sumGXHat[i] + gradXHat.low * multiplier.low + gradXHat.high * multiplier.high;
         }
         if (kCentred && pass.sumDy != nullptr) {
             Store(pass.sumDy + column, Load(pass.sumDy + column) + sumDy);
@@ -59,7 +60,7 @@ NK_INLINE void ReduceRows(const NormGradPass& pass, int64_t first, int64_t begin
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
         sums.first[first + i] = kCentred ? sumG[i] : Floats{};
-        sums.second[first + i] = sumGD[i] * rstd[i];
+        sums.second[first + i] = sumGXHat[i];
     }
 }
 

@@ -140,6 +140,20 @@ def test_a_row_whose_statistics_overflow_is_not_finite_and_wrong(function, width
         assert not actual[1, :4].isfinite().any() or measure_error(actual[1], exact[1]).passed
 
 
+@pytest.mark.parametrize("function", [normkit.layer_norm, normkit.rms_norm])
+@pytest.mark.parametrize(("size", "loss_scale"), [(1e37, 1), (1e18, 1e18)])
+def test_on_the_cpu_huge_rows_have_their_gradients(function, size, loss_scale):
+    tensors = [randn(5, 4096) * size, randn(4096)]
+    dy = (randn(5, 4096) + tensors[0] / size * tensors[1]) * loss_scale  # The row's sum does not cancel.
+    with normkit.use_backend("cpu"):
+        actual = forward_backward(lambda x, weight: function(x, [4096], weight), tensors, dy)
+    plain = getattr(torch.nn.functional, function.__name__)
+    exact = forward_backward(
+        lambda x, weight: plain(x, [4096], weight), [t.double() for t in tensors], dy.double()
+    )
+    assert all(measure_error(*pair).passed for pair in zip(actual, exact, strict=True))
+
+
 def test_a_residual_branch_keeps_its_own_gradient():
     x = ramp()
     torch.autograd.backward([norm(x), x * 1], [torch.zeros(1, 4), torch.ones(1, 4)])
