@@ -115,7 +115,8 @@ def test_where_hooks_part_a_norm_from_its_rotary_each_is_fused_alone(kind, calls
         if "Attention" not in str(type(part))
     ]
     assert_same_in_float32(step(model, given), stock)
-    assert (report.kinds, report.skipped) == ({"norm(x)": 9, "rotary(x)": 4}, {})
+    assert report.kinds == {"norm(x)": 9, "rotary(x)": 4}
+    assert list(report.skipped) == [f"model.layers.{number}.mlp/gate" for number in (0, 1)]
     before = graphs_made()
     calls.clear()
     step(model, given)
@@ -244,6 +245,38 @@ def test_a_fallback_stays_listed_with_advice():
         "blocks.0/modulation": "a hook, a wrapper or another cut parts it from its norm"
     }
     assert report.advice.startswith("put hooks")
+
+
+@pytest.mark.parametrize(
+    ("hooked", "skip", "left"),
+    [
+        ("up_proj", (), {"mlp/gate"}),
+        ("act_fn", (), {"mlp/gate"}),
+        ("gate_proj", (), set()),
+        ("down_proj.base_layer", (), set()),
+        ("down_proj.lora_B.default", (), {"mlp.down_proj/lora"}),
+        ("down_proj.lora_B.default", ("lora",), set()),
+        ("up_proj", ("gate",), set()),
+    ],
+)
+def test_a_gate_or_a_lora_layer_that_a_hook_parts_is_named(hooked, skip, left):
+    model = QWEN3.model()
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["down_proj"]), model)
+    for layer in model.model.layers:
+        layer.mlp.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    report = normkit.patch(model, skip=skip)
+    model(**QWEN3.inputs()).logits.sum().backward()
+    assert set(report.skipped) == {f"model.layers.{number}.{site}" for number in (0, 1) for site in left}
+    assert all("cut lies within it" in reason for reason in report.skipped.values())
+
+
+def test_a_product_after_a_cut_is_no_gate_where_there_is_no_activation():
+    model = model_of(lambda self, x, scale: self.norm(self.linear(x) * x))
+    model.blocks[0].linear.register_forward_hook(lambda *_: None)
+    report = normkit.patch(model)
+    gradients(model)
+    assert report.has_seen_a_step
+    assert not report.skipped
 
 
 def deepseeks_rotary(x):

@@ -34,7 +34,9 @@ def assert_follows_stock(train, folder, calls, tolerance, *, parted=False):
 
     assert len(stock) == 3
     torch.testing.assert_close(patched, stock, rtol=tolerance, atol=tolerance)
-    assert not report.skipped, report
+    assert list(report.skipped) == [f"model.layers.{n}.mlp/gate" for n in range(trainers.LAYERS) if parted], (
+        report
+    )
     passes = sum(layer_calls) * (1 + model.is_gradient_checkpointing)
     assert passes >= 3 * trainers.LAYERS
     assert sum("cos" in call and (call["norm"] == "none") == parted for call in calls) == 2 * passes

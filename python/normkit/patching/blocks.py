@@ -21,6 +21,7 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NORM_CLASS = re.compile("(Layer|RMS)Norm")
 _NORM_CALLS = frozenset({"layer_norm", "rms_norm", "npu_rms_norm", "rsqrt"})
 _SIGN_OF_A_NORM = re.compile(r"norm$|rms|^(mean|var|rsqrt)$", re.IGNORECASE)
+_ACTIVATION = re.compile(r"(^|_)act(_|$)|activation|silu|swish|gelu|sigmoid", re.IGNORECASE)
 
 
 def join(*names: str) -> str:
@@ -55,6 +56,15 @@ def holds_a_norm(module: nn.Module) -> bool:
         may_be_a_norm(part) or any(_NORM_CALLS.intersection(code.co_names) for code in _code_of(part))
         for part in module.modules()
     )
+
+
+def calls_an_activation(module: nn.Module) -> bool:
+    return any(_ACTIVATION.search(name) for code in _code_of(module) for name in code.co_names)
+
+
+def is_a_lora_layer(module: nn.Module) -> bool:
+    second = dict(module.named_children()).get("lora_B")
+    return second is not None and any(isinstance(part, nn.Linear) for part in second.modules())
 
 
 def outermost_blocks(module: nn.Module) -> Iterator[nn.Module]:

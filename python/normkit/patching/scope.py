@@ -13,14 +13,14 @@ from normkit.patching.frames import Call, log
 from normkit.patching.graph.backend import FAULT
 from normkit.patching.graph.fusion import Finding
 from normkit.patching.graph.norms import NO_KERNEL
-from normkit.patching.graph.signs import UNKNOWN
+from normkit.patching.graph.signs import CUT_THROUGH, UNKNOWN
 from normkit.patching.report import PatchReport
 
 OFF = "Dynamo is switched off"
 # By the start of a reason.
 _ADVICE = {
     OFF: "unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE, and leave the stance of torch.compiler alone",
-    "a hook": "put hooks, sharding and offloading on whole blocks, not on their norms",
+    "a hook": "put hooks, sharding and offloading on whole blocks, not on their parts",
     "normkit": "report this fault, with the log of the logger normkit.patching at level DEBUG",
     "Dynamo": "run with TORCH_LOGS=graph_breaks,recompiles to see the lines, and move them out of the block",
 }
@@ -41,7 +41,7 @@ class Scope:
         for graph in {*call.graphs} - self._logged:
             self._logged.add(graph)
             log.debug("%s, before the pass:\n%s\nand after it:\n%s", name, *graph.texts)
-        sites = [site for graph in call.graphs for site in graph.sites]
+        sites = _sites_of(module, call)
         norms = {path for graph in call.graphs for path in graph.named_norms}
         norms |= {""} if blocks.is_named_like_a_norm(module) and call.obstacle is None else set()
         norms = {path for path in norms if "norm" not in call.layout.skipped_in(path)}
@@ -71,6 +71,21 @@ class Scope:
                 section.note(name, fused_as, obstacle, _ADVICE.get(cause))
             if cause in ("normkit", "Dynamo"):
                 self.report.warn_once(f"normkit leaves the code of {name or 'the model'} unfused: {obstacle}")
+
+
+def _sites_of(module: nn.Module, call: Call) -> list[tuple[str, Finding]]:
+    """No graph holds all of a site that a cut goes through, so the module's code has a say in those."""
+    has_cut = None in call.layout.parts
+    sites = [
+        (path, site)
+        for graph in call.graphs
+        for path, site in graph.sites
+        if site.obstacle != CUT_THROUGH
+        or (has_cut and blocks.calls_an_activation(module.get_submodule(path)))
+    ]
+    if has_cut and not sites and blocks.is_a_lora_layer(module) and "lora" not in call.layout.skipped_in(""):
+        return [("", Finding((), "lora", obstacle=CUT_THROUGH))]
+    return sites
 
 
 def is_query_or_key_norm(name: str) -> bool:

@@ -4,14 +4,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit._torch_internals.graphs import traced_tensor
+from normkit._torch_internals.graphs import traced_tensor, traced_value
 from normkit.patching.graph.effects import written_by
 from normkit.patching.graph.gates import activation_of
-from normkit.patching.graph.nodes import either_order, in_order, operation, same_memory, unwidened
+from normkit.patching.graph.nodes import either_order, in_order, operation, same_memory, same_shape, unwidened
 from normkit.patching.graph.rewrite import REFUSAL
 from normkit.patching.graph.steps import has_any, is_step, norm_step
 
 UNKNOWN = "it is written in a way that no pattern knows"
+CUT_THROUGH = "a hook, a wrapper or another cut lies within it"
 _PARTED = "a hook, a wrapper or another cut parts it from its norm"
 
 
@@ -33,6 +34,10 @@ def unfused_site(node: Node) -> tuple[str, str] | None:
     for rows, factor in either_order(node, "mul"):
         if _is_input(rows) and any(one == 1 for one, _ in either_order(_unviewed(factor), "add")):
             return "modulation", _PARTED
+        # The activation is not in this graph, so the report asks the module whether it has one.
+        is_from_outside = _is_input(rows) and (_is_input(factor) or operation(factor) == "linear")
+        if is_from_outside and same_shape(traced_value(rows).shape, traced_value(factor).shape):
+            return "gate", CUT_THROUGH
     return None
 
 
