@@ -25,7 +25,7 @@ test:  ## what CI runs
 	@$(MAKE_ALL_OF) --jobs=3 lint pytest
 
 pytest: for-tests
-	$(PYTEST) $(WORKERS) --durations=10
+	$(PYTEST) $(WORKERS) -m 'not slow and not long' --durations=10
 
 lint: libraries $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -43,7 +43,7 @@ mutation: for-tests  ## drop each sync of the kernels in turn; the simulator mus
 
 slow: for-tests  ## inputs of many gigabytes, the wide random sweeps and the long shell samples; needs 24 GiB
 	DS_BUILD_OPS=0 $(PIP_INSTALL) --constraint requirements-dev.txt deepspeed==0.20.4
-	$(PYTEST) -m slow --ignore tests/stress/test_install.py
+	$(PYTEST) -m 'slow or long' --ignore tests/stress/test_install.py
 
 fresh-draws: for-tests  ## the property tests, with more examples and new seeds
 	$(PYTEST) $(WORKERS) -m 'hypothesis and not slow' --hypothesis-profile nightly

@@ -19,6 +19,7 @@ SLOW = pytest.mark.slow
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(value).replace("--dtype=", " ").strip(),
 )
+@pytest.mark.long
 def test_verify(operator, soc, options):
     assert main(["verify", operator, "--backend=sim", f"--soc={soc}", *options]) == 0
 

@@ -1,5 +1,7 @@
 """The stand-in's empty built-in operators, which are only there to be timed."""
 
+import pytest
+
 from normkit.aclnn import TOOLKIT
 from support import run_interpreter
 from virtual_npu import virtual_environment
@@ -14,6 +16,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.long
 def test_one_that_runs_fails_and_gives_no_value():
     environment = virtual_environment(TASK_QUEUE_ENABLE="0")
     environment["LD_LIBRARY_PATH"] = f"{TOOLKIT}/timing:{environment['LD_LIBRARY_PATH']}"

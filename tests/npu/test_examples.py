@@ -15,7 +15,7 @@ from virtual_npu import virtual_environment
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_eager_example_through_the_command_line():
     kept = ("NORMKIT_CACHE_DIR", "NORMKIT_STRICT")
     environment = {**os.environ, **{name: virtual_environment()[name] for name in kept}}

@@ -26,19 +26,22 @@ PROCESSES = {
     ),
     "tiling_on_caller": Scenarios(NATIVE_PATH, HOST_OPS, soc="Ascend910B3", TASK_QUEUE_ENABLE="1"),
     "tiling_in_queue": Scenarios(NATIVE_PATH, TASK_QUEUE_ENABLE="2"),
-    "slow npugraph_ex": Scenarios(PATCHING, chosen=lambda name: name.startswith("npugraph_ex")),
+    "npugraph_ex": Scenarios(PATCHING, chosen=lambda name: name.startswith("npugraph_ex")),
     "transfer": Scenarios(TESTS / "patching/transfer_scenarios.py", chosen=lambda name: "slowly" not in name),
     "slow transfer": Scenarios(
         TESTS / "patching/transfer_scenarios.py", chosen=lambda name: "slowly" in name
     ),
     "slow": Scenarios(PATCHING, chosen=lambda name: name.startswith("slowly")),
 }
+LONG = ("no_queue", "no_compiler", "tiling_in_queue", "npugraph_ex")
 
 
 @pytest.mark.parametrize(
     ("process", "name"),
     [
-        pytest.param(key, name, marks=[pytest.mark.slow] if "slow" in key else [])
+        pytest.param(
+            key, name, marks=[pytest.mark.slow] * ("slow" in key) + [pytest.mark.long] * (key in LONG)
+        )
         for key, process in PROCESSES.items()
         for name in process.names
     ],

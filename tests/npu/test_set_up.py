@@ -21,7 +21,7 @@ def run_python(code, environment):
     return run_interpreter("-c", NORMALISE + code, env=environment)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_package_is_found_though_imported_late_and_then_dropped_from_the_path():
     code = f"""
 import os, torch, torch_npu
@@ -47,6 +47,7 @@ ctypes.CDLL("libnnopbase.so").aclnnInit(None)  # as CANN's first operator does
     ],
     ids=["imported late", "overwritten"],
 )
+@pytest.mark.long
 def test_the_error_says_what_to_set_once_cann_has_read_its_package_path(steps, cause):
     code = f"""
 import ctypes, os, torch, torch_npu
@@ -86,7 +87,7 @@ def assert_falls_back(printed, reason):
         assert reason in line
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_unsupported_chip_is_named():
     printed = run_python(FALL_BACK, virtual_environment(soc="Ascend310P3"))
     assert_falls_back(
@@ -94,6 +95,7 @@ def test_an_unsupported_chip_is_named():
     )
 
 
+@pytest.mark.long
 def test_a_missing_package_says_how_to_get_it(tmp_path):
     # A toolkit folder that is not the stand-in's, as on a host where normkit was installed before CANN.
     for folder in ("compiler", "runtime"):

@@ -131,6 +131,7 @@ def test_dynamo_stays_out_of_a_kernel_that_an_eager_fallback_calls(backend, mode
     assert not graphs
 
 
+@pytest.mark.long
 def test_inductor_runs_the_backend_chosen_at_run_time():
     compiled = torch.compile(all_functions, fullgraph=True, dynamic=True)
     x, *rest = ada_inputs(2, 16, 48)

@@ -29,6 +29,7 @@ def with_lora(device):
     return model, step
 
 
+@pytest.mark.long
 def test_the_counts_are_those_of_the_same_step_with_values():
     model, step = with_lora("meta")
     modelled, measured = normkit.compare(model, step), normkit.compare(*with_lora("cpu"))

@@ -60,7 +60,7 @@ def gradients(block, run, tokens):
     return [output, *(tensor.grad for tensor in (*inputs, *block.parameters()))]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_anyones_model_under_inductor_with_dynamic_shapes(modulations):
     block, stock = HomeMadeBlock(), HomeMadeBlock()
     normkit.patch(block)

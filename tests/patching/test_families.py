@@ -28,6 +28,13 @@ PRECISIONS = {
 # Each precision is traced afresh. So the ordinary suite has every family once, and a few twice.
 QUICK = {("wan", "bf16"), ("lumina2", "bf16"), ("qwen", "autocast"), ("wan-per-token", "fp32")}
 QUICK |= {(name, "fp32") for name in MODELS if not name.endswith(("-i2v", "-per-token"))}
+EACH_COMMIT = ("flux", "wan", "qwen", "qwen3", "gemma3")
+
+
+def marks_of(name, precision):
+    return (
+        pytest.mark.slow if (name, precision) not in QUICK else [pytest.mark.long] * (name not in EACH_COMMIT)
+    )
 
 
 @cache
@@ -44,7 +51,7 @@ def scaled(calls):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        pytest.param(name, precision, marks=[] if (name, precision) in QUICK else pytest.mark.slow)
+        pytest.param(name, precision, marks=marks_of(name, precision))
         for name in MODELS
         for precision in PRECISIONS
     ],

@@ -226,6 +226,7 @@ def test_nested_tensors_get_pytorchs_result(layout):
 
 
 @both_forms
+@pytest.mark.long
 def test_onnx_gets_standard_operators(trace):
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxscript")

@@ -75,6 +75,7 @@ for path in {names!r}:
 @pytest.mark.parametrize(
     "names", [QUICK, pytest.param(FOUND_AT_IMPORT + USED_LATER, marks=pytest.mark.slow)], ids=["some", "all"]
 )
+@pytest.mark.long
 def test_each_name_in_turn(names):
     assert QUICK[0] in FOUND_AT_IMPORT
     printed = run_python(

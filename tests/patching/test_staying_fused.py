@@ -14,6 +14,7 @@ from small_models import Block, Model, gradients, inputs, model_of
 from tiny_models import FAMILIES, QWEN3, enable_checkpointing, with_dense_tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 import normkit
 from normkit.patching.graph import fusion
@@ -45,6 +46,7 @@ def test_transformers_own_checkpointing_fuses_the_forward_and_the_recomputation(
     assert (counted(calls), report.skipped) == ((8, 4), {})
 
 
+@pytest.mark.long
 def test_twelve_layers_with_a_cache_share_their_graphs_before_and_after_generation(calls):
     model, given = DEEP_QWEN3.model(), DEEP_QWEN3.inputs()
     stock, report, before = step(model, given), normkit.patch(model), graphs_made()
@@ -67,7 +69,7 @@ def test_hidden_states_on_request_and_then_a_step(calls):
     assert counted(calls) == (4, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_lora_with_passes_without_its_adapter_and_changing_lengths(calls):
     model = peft.get_peft_model(QWEN3.model(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
     normkit.patch(model)
@@ -79,7 +81,7 @@ def test_lora_with_passes_without_its_adapter_and_changing_lengths(calls):
         assert counted(calls) == (8, 4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_wan_with_size_buckets(calls):
     model, given = with_dense_tokens(FAMILIES["wan"].model()), FAMILIES["wan"].inputs()
     normkit.patch(model)
@@ -159,6 +161,7 @@ SKIPS = {
 
 @pytest.mark.parametrize("skip", SKIPS)
 @pytest.mark.parametrize("way", ["argument", "setting"])
+@pytest.mark.long
 def test_skipping_kinds_and_modules(skip, way, monkeypatch, calls):
     model = QWEN3.model()
     stock = step(model, QWEN3.inputs())
@@ -250,23 +253,23 @@ def test_a_fallback_stays_listed_with_advice():
 @pytest.mark.parametrize(
     ("hooked", "skip", "left"),
     [
-        ("up_proj", (), {"mlp/gate"}),
-        ("act_fn", (), {"mlp/gate"}),
+        ("up_proj", (), {"extra/gate"}),
+        ("act_fn", (), {"extra/gate"}),
         ("gate_proj", (), set()),
         ("down_proj.base_layer", (), set()),
-        ("down_proj.lora_B.default", (), {"mlp.down_proj/lora"}),
+        ("down_proj.lora_B.default", (), {"extra.down_proj/lora"}),
         ("down_proj.lora_B.default", ("lora",), set()),
         ("up_proj", ("gate",), set()),
     ],
 )
 def test_a_gate_or_a_lora_layer_that_a_hook_parts_is_named(hooked, skip, left):
-    model = QWEN3.model()
+    config = transformers.Qwen3Config(hidden_size=8, intermediate_size=16)
+    model = model_of(lambda self, x, scale: self.extra(self.norm(x)), lambda: Qwen3MLP(config))
     peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["down_proj"]), model)
-    for layer in model.model.layers:
-        layer.mlp.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    model.blocks[0].extra.get_submodule(hooked).register_forward_hook(lambda *_: None)
     report = normkit.patch(model, skip=skip)
-    model(**QWEN3.inputs()).logits.sum().backward()
-    assert set(report.skipped) == {f"model.layers.{number}.{site}" for number in (0, 1) for site in left}
+    gradients(model)
+    assert set(report.skipped) == {f"blocks.0.{site}" for site in left}
     assert all("cut lies within it" in reason for reason in report.skipped.values())
 
 

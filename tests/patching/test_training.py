@@ -42,6 +42,7 @@ def fifty_steps(name, patched):
 
 @pytest.mark.filterwarnings("error:normkit")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_fifty_steps_follow_the_stock_loss_curve(name, calls):
     losses = fifty_steps(name, True)
     assert sum(call.get("scale") is not None for call in calls) == 50 * (
@@ -133,6 +134,7 @@ def test_the_coverage_script_tells_a_covered_class_from_one_with_a_site_left(run
     assert re.search(r"DiTTransformer2DModel +partly +\d+ +1 modulations", printed)
 
 
+@pytest.mark.long
 def test_the_coverage_script_sees_the_gates_and_rotations_of_a_language_model(run_script, monkeypatch):
     printed = run_script("benchmarks/patch_coverage.py", "--families", "glm4", "qwen3_moe")
     assert "2 built, 2 covered" in printed

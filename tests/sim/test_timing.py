@@ -44,6 +44,7 @@ def forward(rows=8, width=256):
     return normkit.ada_layer_norm(torch.ones(1, rows, width), torch.ones(1, width))
 
 
+@pytest.mark.long
 def test_the_model_is_within_15_percent_of_silicon_and_the_docs_say_by_how_much():
     table, summary = run_interpreter(ROOT / "benchmarks/calibration/run.py").split("\n\n")
     assert table.count("\n") == 33

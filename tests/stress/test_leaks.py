@@ -67,10 +67,12 @@ def refused_call():
 
 @pytest.mark.parametrize("backend", ["cpu", "sim"], indirect=True)
 @quick_and_wide(800, 10_000)
+@pytest.mark.long
 def test_calls_leak_nothing(backend, count):
     calls = [partial(operator.overload, *small_arguments(operator)) for operator in OPERATORS]
     assert not leaks([*calls, train_step, refused_call], count)
 
 
+@pytest.mark.long
 def test_the_smallest_leak_is_seen():
     assert "heap bytes" in leaks([partial(ctypes.CDLL(None).malloc, 1)], 800)

@@ -41,6 +41,7 @@ def unpack_wheel(folder, toolkit=None):
     return folder / "site/normkit"
 
 
+@pytest.mark.long
 def test_the_wheel_runs_on_its_own_and_links_neither_torch_nor_python(tmp_path):
     package = unpack_wheel(tmp_path)
     assert (package / "native/call_path.cpp").is_file()

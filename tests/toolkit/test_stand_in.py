@@ -178,6 +178,7 @@ def test_a_c_callers_mistakes_are_codes(vendor):
     ]
 
 
+@pytest.mark.long
 def test_the_launchers_and_the_converter_serve_any_package(vendor):
     scenarios = Scenarios(
         HERE / "probe_on_npu.py", PROBE_VENDOR=str(vendor), ASCEND_CUSTOM_OPP_PATH=str(vendor)
