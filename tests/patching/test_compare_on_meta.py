@@ -77,6 +77,21 @@ def test_a_table_that_the_step_has_cached_does_not_pass_for_zeros():
     assert real.tolist() == [1] * 8
 
 
+def test_tensors_that_only_autograd_holds_do_no_harm():
+    with torch.device("meta"):
+        model, x = nn.Linear(8, 8), torch.ones(4, 8)
+    kept = [model(x).sin().square().sum()]
+
+    def step(model):
+        kept.append(model(x).sin().square().sum())
+        return model(x).sum()
+
+    launches = normkit.compare(model, step).stock.launches
+    assert all(loss.is_meta for loss in kept)
+    kept.clear()
+    assert normkit.compare(model, step).stock.launches == launches
+
+
 @pytest.mark.parametrize("rows", [lambda x, ids: x[x[:, 0] > 0], lambda x, ids: x[: int(ids.max())]])
 def test_a_branch_on_values_that_are_not_there_is_a_warning(rows):
     with torch.device("meta"):

@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
 from normkit._torch_internals.eager import accelerator
 from normkit.patching.operands import is_ordinary
@@ -81,7 +82,11 @@ def is_hollow(tensor: Tensor) -> bool:
 
 
 def _live_tensors() -> list[Tensor]:
-    return list(filter(is_ordinary, gc.get_objects()))
+    """A tensor that only autograd holds may belong to C++, and swapping it then corrupts memory.
+
+    Reading a TensorWeakRef hands it back to Python.
+    """
+    return [TensorWeakRef(found)() for found in gc.get_objects() if is_ordinary(found)]
 
 
 @contextmanager
