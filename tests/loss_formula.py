@@ -46,18 +46,22 @@ def score_grads(targets, with_entropy):
     return tuple(torch.randn(1 + with_entropy, *targets.shape))
 
 
-def assert_matches(results, function, tensors, grads):
+def assert_matches(results, function, tensors, grads, terms=()):
     """The accuracy rule, against float64 autograd of the function."""
 
     def peer(dtype):
         return forward_backward(function, on_cpu_as(tensors, dtype), on_cpu_as(grads, dtype))
 
-    assert_errors_pass(judge(list(map(str, range(len(results)))), results, peer))
+    names = list(map(str, range(len(results))))
+    assert_errors_pass(judge(names, results, peer, lambda: dict(zip(names, terms, strict=False))))
 
 
 def assert_loss_is_right(logits, targets, **options):
     grads = score_grads(targets, options.get("with_entropy", False))
     results = forward_backward(partial(normkit.token_log_probs, targets=targets, **options), [logits], grads)
     assert [result.dtype for result in results] == [torch.float32] * len(grads) + [logits.dtype]
-    assert_matches(results, partial(formula, targets=targets, **options), [logits], grads)
+    # Where a class is all but certain, each result is a difference of probabilities that are close to 1.
+    largest_grad = max(torch.stack(grads).abs().flatten().tolist(), default=0)
+    terms = [1] * len(grads) + [largest_grad / options.get("temperature", 1)]
+    assert_matches(results, partial(formula, targets=targets, **options), [logits], grads, terms)
     return results

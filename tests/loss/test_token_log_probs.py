@@ -41,6 +41,11 @@ def test_results_and_gradients(tokens, classes, dtype, temperature, with_entropy
             assert_loss_is_right(logits, targets, **options)
 
 
+@pytest.mark.parametrize("lead", [0.8, 2.0, 4.5])
+def test_a_token_that_is_all_but_certain(backend, lead):
+    assert_loss_is_right(torch.tensor([lead, 0.0]), torch.tensor(0), temperature=0.05, with_entropy=True)
+
+
 @pytest.mark.parametrize("shape", [(2, 1, 2, 1, 2, 1, 2, 2, 9), (0, 9), (3, 0, 9)], ids=str)
 def test_any_rank_and_no_tokens(backend, shape):
     assert_loss_is_right(*loss_inputs(*shape), **RL)
