@@ -64,6 +64,12 @@ def block_of(lines):
     return block
 
 
+def with_scale_bound(lines):
+    """A closure is read again in the backward. If s is another by then, the stock gradient is wrong."""
+    last = max((at for at, line in enumerate(lines) if ": s = " in line), default=0)
+    return [line.replace("lambda h:", "lambda h, s=s:") for line in lines[:last]] + lines[last:]
+
+
 def outcome(block, reentrant, autocast, hooked):
     torch.manual_seed(1)
     x, scale = torch.randn(2, 5, 8, requires_grad=True), (0.3 * torch.randn(2, 1, 8)).requires_grad_()
@@ -94,7 +100,7 @@ def outcome(block, reentrant, autocast, hooked):
 )
 def test_values_strides_gradients_random_state_and_modes_are_stock(lines, reentrant, autocast, hooked):
     torch.manual_seed(0)
-    stock = block_of(lines)
+    stock = block_of(with_scale_bound(lines))
     patched = copy.deepcopy(stock)
     normkit.patch(patched)
     try:
@@ -108,3 +114,11 @@ def test_values_strides_gradients_random_state_and_modes_are_stock(lines, reentr
         assert (result is None) == (value is None)
         if value is not None:
             assert (result - value).norm() <= tolerance * max(value.norm(), 1)
+
+
+def test_a_traced_checkpoint_recomputes_with_what_its_forward_read():
+    lines = ["h = checkpoint(lambda h: self.rms(h) * s, h, use_reentrant=False)", "s = 2 * s"]
+    plain, patched = block_of(["h = self.rms(h) * s"]), block_of(lines)
+    patched.load_state_dict(plain.state_dict())
+    normkit.patch(patched)
+    torch.testing.assert_close(*(outcome(block, None, False, None)[0] for block in (patched, plain)))
